@@ -1,0 +1,1 @@
+"""Pure state machines. They are given the time, and do no I/O."""

@@ -1,0 +1,1 @@
+"""The vocabulary that every layer shares: calls, sessions, errors, events and drivers."""

@@ -1,0 +1,1 @@
+"""Where the state machines' state lives."""
