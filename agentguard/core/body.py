@@ -1,0 +1,45 @@
+"""The innermost handler: calls the tool itself, and notes how far it got."""
+
+import inspect
+from typing import Any
+
+from agentguard.core.call import RAISED, RAISED_WITHOUT_ACTING, STARTED, ToolCall
+from agentguard.core.errors import ConfigurationError
+from agentguard.core.kinds import discard
+from agentguard.core.layer import Handler
+from agentguard.core.outcomes import CarriedStopIteration, classify
+from agentguard.core.tool import Tool
+
+
+def body_handler(tool: Tool) -> Handler:
+    is_async = tool.is_async
+
+    async def run(call: ToolCall) -> Any:
+        attempt = call.retry
+        call.stage = STARTED
+        try:
+            # Even an empty `**kwargs` is copied.
+            value = tool.body(*call.args, **call.kwargs) if call.kwargs else tool.body(*call.args)
+            if is_async:
+                return await value
+        except BaseException as error:
+            if call.retry == attempt:  # An abandoned thread must not speak for a later attempt.
+                note_raised(call, error)
+            if isinstance(error, StopIteration):
+                raise CarriedStopIteration(error) from None
+            raise
+        if hasattr(value, "__await__") and inspect.isawaitable(value):
+            discard(value)
+            raise ConfigurationError(
+                f"'{tool.name}' is a plain function but returned an awaitable, whose work would "
+                "go unguarded; define it with `async def`, or annotate it `-> Awaitable[...]`"
+            )
+        return value
+
+    return run
+
+
+def note_raised(call: ToolCall, error: BaseException) -> None:
+    call.stage = RAISED
+    if call.tool.at_most_once and classify(error, call).did_not_act:
+        call.stage = RAISED_WITHOUT_ACTING

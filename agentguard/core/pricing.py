@@ -1,0 +1,130 @@
+"""What a tool's calls cost. Budgets and token limiters both read it."""
+
+from collections.abc import Callable
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+from agentguard.core import settings
+from agentguard.core.call import NO_VALUE, WAITING, ToolCall
+from agentguard.core.callbacks import consult
+from agentguard.core.errors import ConfigurationError
+from agentguard.core.layer import Layer
+from agentguard.core.usage import Amounts, to_picos
+
+
+class Quote(NamedTuple):
+    """What to reserve for an attempt."""
+
+    amounts: Amounts
+    unbounded: str = ""
+    """If the attempt's output has no cap: the advice to give when a limit depends on one."""
+
+
+class Price:
+    """A fixed price, and the base of prices that vary from call to call."""
+
+    is_model_call = False
+    """Model calls count as requests rather than tool calls, and are never a loop."""
+
+    layer: Layer | None = None
+    """Runs inside the budget, for a price that must follow what the tool returns."""
+
+    callbacks: tuple[Callable[..., Any], ...] = ()
+
+    def __init__(self, dollars: float | Decimal = 0) -> None:
+        self.fixed: Quote | None = Quote(Amounts(to_picos("cost", dollars), tool_calls=1))
+
+    async def quote(self, call: ToolCall) -> Quote:
+        """Return what to reserve for an attempt."""
+        assert self.fixed is not None
+        return self.fixed
+
+    async def actual_use(
+        self, call: ToolCall, value: Any, error: BaseException | None
+    ) -> Amounts | None:
+        """Return what an attempt that ran really used, or None if that is unknown.
+
+        `value` is `NO_VALUE` if the tool gave none. A rejected result comes with its error.
+        """
+        return None
+
+    async def open_bill(self, call: ToolCall) -> "Bill":
+        call.bill = call.bill or Bill(call, await self.quote(call))
+        return call.bill
+
+
+class Bill:
+    """One attempt's reservation and settlement, each worked out once for all layers."""
+
+    def __init__(self, call: ToolCall, quote: Quote) -> None:
+        self.quote = quote
+        self._call = call
+        self._attempt = call.retry
+        self._used: Amounts | None = None
+
+    async def settle(self, value: Any, error: BaseException | None) -> Amounts:
+        """Return what the attempt used: nothing if it never ran, and the quote if unknown."""
+        call = self._call
+        is_current = call.retry == self._attempt  # An abandoned thread may end much later.
+        if is_current and call.stage == WAITING:
+            return Amounts()
+        if self._used is None:
+            self._used = self.quote.amounts  # It stands if the price raises.
+            if error is not None or call.tool.is_stream:
+                value = call.answer if is_current else NO_VALUE
+            self._used = await call.tool.price.actual_use(call, value, error) or self._used
+        return self._used
+
+
+class Cost(Price):
+    """A price that depends on the call.
+
+    Args:
+        estimate: Dollars to reserve before each attempt, or `f(call)` that returns them. Make it
+            an upper bound: a budget can only hold back what was reserved.
+        actual: `f(value)` that returns what the attempt really cost. For a stream that ran to its
+            end, `value` is the last item. Without it, or if the tool raises, the estimate stands.
+    """
+
+    @settings.checked
+    def __init__(
+        self,
+        estimate: float | Decimal | Callable[[ToolCall], Any],
+        actual: Callable[[Any], Any] | None = None,
+    ) -> None:
+        self.estimate = estimate
+        self.actual = None if actual is None else settings.callback("actual", actual)
+        if callable(estimate):
+            settings.callback("estimate", estimate)
+        else:
+            self._picos = to_picos("estimate", estimate)
+        self.fixed = None
+        self.callbacks = tuple(item for item in (estimate, actual) if callable(item))
+
+    async def quote(self, call: ToolCall) -> Quote:
+        if callable(self.estimate):
+            picos = await _ask(call, "estimate", self.estimate, call)
+        else:
+            picos = self._picos
+        # A price that is not known yet is not free: it must not get past a spent budget.
+        return Quote(Amounts(picos or int(self.actual is not None), tool_calls=1))
+
+    async def actual_use(
+        self, call: ToolCall, value: Any, error: BaseException | None
+    ) -> Amounts | None:
+        if self.actual is None or value is NO_VALUE:
+            return None
+        try:
+            return Amounts(await _ask(call, "actual", self.actual, value), tool_calls=1)
+        except ConfigurationError:
+            if error is None:
+                raise
+            return None  # A rejected result may well be unreadable, and has its own error.
+
+
+async def _ask(call: ToolCall, name: str, function: Callable[..., Any], argument: Any) -> int:
+    dollars = await consult(call, f"Cost({name}=)", function, argument)
+    return to_picos(f"the {name} cost of '{call.tool_name}'", dollars)
+
+
+FREE = Price()

@@ -1,0 +1,157 @@
+"""The session that calls belong to. `agentguard.session` makes one."""
+
+import contextlib
+import contextvars
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any, Self, TypeVar, cast
+
+from agentguard.core.errors import ConfigurationError
+from agentguard.core.ids import unique_id
+from agentguard.core.usage import Usage
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+SESSION: contextvars.ContextVar["Session | None"] = contextvars.ContextVar(
+    "agentguard.session", default=None
+)
+# Kept in the context rather than on the session, which several tasks may enter at once.
+_ENTERED_FROM: contextvars.ContextVar[tuple["Session | None", ...]] = contextvars.ContextVar(
+    "agentguard.entered_from", default=()
+)
+
+
+def key_part(text: str) -> str:
+    """Escape `text` so that it cannot run into the next part of a store key."""
+    return text.replace("%", "%25").replace(":", "%3A").replace("/", "%2F")
+
+
+class Session:
+    """A conversation, request or job whose calls share budgets, tenant and history.
+
+    Attributes:
+        id: The name that the program gave it, or None for an anonymous session.
+        tenant: Its own tenant, or the enclosing session's.
+        deps: Its own dependencies, or the enclosing session's.
+        parent: The enclosing session.
+        key: Unique to this tenant and id, or to this anonymous session.
+    """
+
+    def __init__(
+        self,
+        id: str | None,
+        tenant: str | None,
+        deps: Any,
+        budgets: tuple[Any, ...],
+        loop_detector: Any,
+        approved: tuple[str, ...],
+    ) -> None:
+        self.id = id
+        self.tenant = tenant
+        self.deps = deps
+        self.budgets = budgets
+        self.loop_detector = loop_detector
+        self.approved = approved
+        self.parent: Session | None = None
+        self.key = f"~{unique_id()}" if id is None else self._named_key(id)
+        self.state: dict[Any, Any] = {}
+        """What layers keep for this session alone, and which goes when the session does."""
+        self.only_approves = bool(approved) and (id, tenant, deps, budgets) == (
+            None,
+            None,
+            None,
+            (),
+        )
+        self._entered = False
+
+    @property
+    def usage(self) -> Usage:
+        """What the session has spent or reserved, its inner sessions included."""
+        raise NotImplementedError
+
+    @property
+    def owner(self) -> "Session":
+        """The session that per-session state belongs to.
+
+        One that only carries approvals is part of the session around it. Otherwise, resuming an
+        approved call would forget what that session has already done.
+        """
+        return self.parent.owner if self.only_approves and self.parent else self
+
+    def outwards(self) -> Iterator["Session"]:
+        """Yield this session, then each one that encloses it."""
+        session: Session | None = self
+        while session is not None:
+            yield session
+            session = session.parent
+
+    def bind(self, function: _Function) -> _Function:
+        """Return `function` wrapped to run in this session, for use in a thread pool."""
+        if not self._entered:
+            self._join(SESSION.get())
+        if inspect.iscoroutinefunction(function):
+
+            async def bound_coroutine(*args: Any, **kwargs: Any) -> Any:
+                with self._current():
+                    return await function(*args, **kwargs)
+
+            return cast(_Function, functools.wraps(function)(bound_coroutine))
+
+        def bound(*args: Any, **kwargs: Any) -> Any:
+            with self._current():
+                return function(*args, **kwargs)
+
+        return cast(_Function, functools.wraps(function)(bound))
+
+    def __enter__(self) -> Self:
+        current = SESSION.get()
+        if not self._entered:
+            self._join(current)
+        elif current and current not in self.outwards() and self not in current.outwards():
+            raise ConfigurationError(
+                "this session object was first entered elsewhere, so the session around it now "
+                "would not be charged; call session(...) again here"
+            )
+        _ENTERED_FROM.set((*_ENTERED_FROM.get(), current))
+        if current is None or self not in current.outwards():
+            SESSION.set(self)
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        # Not a token's reset, which fails when a framework exits from a copy of the context.
+        if entered_from := _ENTERED_FROM.get():
+            SESSION.set(entered_from[-1])
+            _ENTERED_FROM.set(entered_from[:-1])
+
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        self.__exit__()
+
+    def __repr__(self) -> str:
+        return f"Session(id={self.id!r}, tenant={self.tenant!r})"
+
+    @contextlib.contextmanager
+    def _current(self) -> Iterator[None]:
+        token = SESSION.set(self)
+        try:
+            yield
+        finally:
+            SESSION.reset(token)
+
+    def _join(self, parent: "Session | None") -> None:
+        if parent is not None:
+            self.parent = parent
+            self.tenant = parent.tenant if self.tenant is None else self.tenant
+            self.deps = parent.deps if self.deps is None else self.deps
+            if self.loop_detector is None:
+                self.loop_detector = parent.loop_detector
+            self.approved += parent.approved
+            if self.id is not None:
+                self.key = self._named_key(self.id)
+        self._entered = True
+
+    def _named_key(self, id: str) -> str:
+        return f"{key_part(self.tenant or '')}/{key_part(id)}"

@@ -1,0 +1,122 @@
+"""Sleeping and queueing: the only waits that have a sync and an async form."""
+
+import collections
+import contextlib
+import math
+import threading
+from typing import Self
+
+from agentguard.core import clock
+from agentguard.core.call import ToolCall
+from agentguard.core.locking import LOCK, after_fork
+
+
+async def sleep(call: ToolCall, seconds: float) -> None:
+    """Wait in a layer: by blocking for a sync tool, and by awaiting for an async one."""
+    if call.is_async:
+        await clock.async_sleep(seconds)
+    else:
+        clock.sleep(seconds)
+
+
+def round_up(seconds: float) -> float:
+    """Round a wait up to the millisecond, so that a sleep of that length is never a hair short."""
+    return math.ceil(seconds * 1000) / 1000
+
+
+class _Line:
+    def __init__(self) -> None:
+        self.places: collections.OrderedDict[Place, None] = collections.OrderedDict()
+        self.weight = 0
+
+
+LINES: dict[str, _Line] = {}
+"""The lines that have someone in them, by what they are waiting for."""
+after_fork(LINES.clear)
+
+
+class Place:
+    """A place in a first-come line that threads and tasks of any event loop share.
+
+    Only the first in line tries for what they all want, so nobody is overtaken, and someone who
+    leaves early holds nothing that would have to be given back.
+
+    Attributes:
+        ahead: How many were in line on arrival.
+        weight_ahead: The sum of their weights.
+    """
+
+    def __init__(self, line_id: str, call: ToolCall, weight: int = 0) -> None:
+        import asyncio
+
+        self._line_id = line_id
+        self._weight = weight
+        self._loop = asyncio.get_running_loop() if call.is_async else None
+        self._woken = asyncio.Event() if call.is_async else threading.Event()
+
+    def __enter__(self) -> Self:
+        with LOCK:
+            self._line = line = LINES.get(self._line_id) or LINES.setdefault(self._line_id, _Line())
+            self.ahead, self.weight_ahead = len(line.places), line.weight
+            line.places[self] = None
+            line.weight += self._weight
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        with LOCK:
+            was_first = self.is_first
+            self._leave()
+            if was_first:
+                wake_first(self._line_id)
+
+    @property
+    def is_first(self) -> bool:
+        with LOCK:
+            return next(iter(self._line.places), None) is self
+
+    async def wait(self, seconds: float | None) -> None:
+        """Wait until woken, for at most `seconds`. A wake-up since the last wait counts."""
+        if isinstance(self._woken, threading.Event):
+            self._woken.wait(seconds if seconds is None else min(seconds, threading.TIMEOUT_MAX))
+        else:
+            import asyncio
+
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    await self._woken.wait()
+        self._woken.clear()
+
+    async def wait_in_time(self, call: ToolCall, waiting_for: str, poll: float | None) -> None:
+        """Like `wait`, but within the call's deadline. The first in line looks every `poll` s."""
+        limit = call.time_to_wait
+        if limit == 0:
+            raise call.out_of_time(waiting_for)
+        if poll is not None and self.is_first:
+            limit = poll if limit is None else min(limit, poll)
+        await self.wait(limit)
+
+    def _leave(self) -> None:
+        if self in self._line.places:
+            del self._line.places[self]
+            self._line.weight -= self._weight
+            if not self._line.places and LINES.get(self._line_id) is self._line:
+                del LINES[self._line_id]
+
+    def _wake(self) -> bool:
+        if self._loop is None:
+            self._woken.set()
+            return True
+        try:
+            self._loop.call_soon_threadsafe(self._woken.set)
+        except RuntimeError:  # Its loop was closed under it, and it would block the line for good.
+            self._leave()
+            return False
+        return True
+
+
+def wake_first(line_id: str) -> None:
+    """Tell the first in line, if there is one, to try again."""
+    if line_id in LINES:
+        with LOCK:
+            while (line := LINES.get(line_id)) and not next(iter(line.places))._wake():
+                pass
