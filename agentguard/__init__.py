@@ -1,0 +1,145 @@
+"""Make an AI agent's tool calls safe to run in production."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from agentguard.configuration import configure
+from agentguard.core.call import ToolCall, current_call
+from agentguard.core.events import Event
+from agentguard.core.layer import Handler, Layer
+from agentguard.core.origin import called_by_model
+from agentguard.core.outcomes import feedback_for
+from agentguard.core.pricing import Cost
+from agentguard.core.session import Session
+from agentguard.core.tool import Tool
+from agentguard.core.types import (
+    AgentGuardError,
+    AnomalousResponseError,
+    ApprovalDeniedError,
+    ApprovalRequired,
+    BudgetExceededError,
+    CircuitOpenError,
+    ConcurrencyLimitError,
+    ConfigurationError,
+    FallbackExceptionGroup,
+    HallucinationError,
+    LoopDetectedError,
+    ModelRetry,
+    OutcomeUnknownError,
+    RateLimitError,
+    StoreUnavailableError,
+    TimeoutError,
+    ToolTimeoutError,
+    UnexpectedModelBehavior,
+    UnknownToolError,
+    ValidationError,
+)
+from agentguard.core.usage import Usage
+from agentguard.core.waiting import sleep
+from agentguard.decorator import ensure_guarded, guard
+from agentguard.layers.approval import Approval
+from agentguard.layers.at_most_once import AtMostOnce
+from agentguard.layers.budget import Budget
+from agentguard.layers.cache import Cache
+from agentguard.layers.circuit_breaker import CircuitBreaker, CircuitState
+from agentguard.layers.concurrency_limit import ConcurrencyLimiter
+from agentguard.layers.loop_detection import LoopDetector
+from agentguard.layers.rate_limit import RateLimiter
+from agentguard.layers.retry import Retry
+from agentguard.layers.validation import ValidationResult
+from agentguard.policy import Policy
+from agentguard.sessions import current_session, session
+
+# The larger parts load when they are first named, which keeps `import agentguard` quick.
+_LAZY = {
+    "Observation": "agentguard.agent",
+    "Toolbox": "agentguard.agent",
+    "RunResult": "agentguard.agent",
+    "run_agent": "agentguard.agent",
+    "arun_agent": "agentguard.agent",
+    "LLMCost": "agentguard.llm",
+    "ModelRequest": "agentguard.llm",
+    "TokenUsage": "agentguard.llm",
+    "stats": "agentguard.observability.stats",
+    "HallucinationResult": "agentguard.layers.verification",
+    "ResponseVerifier": "agentguard.layers.verification",
+}
+
+if TYPE_CHECKING:
+    from agentguard.agent import Observation, RunResult, Toolbox, arun_agent, run_agent
+    from agentguard.layers.verification import HallucinationResult, ResponseVerifier
+    from agentguard.llm import LLMCost, ModelRequest, TokenUsage
+    from agentguard.observability.stats import stats
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'agentguard' has no attribute '{name}'")
+        return getattr(importlib.import_module(_LAZY[name]), name)
+
+    def __dir__() -> list[str]:
+        return __all__
+
+
+__all__ = [
+    "AgentGuardError",
+    "AnomalousResponseError",
+    "Approval",
+    "ApprovalDeniedError",
+    "ApprovalRequired",
+    "AtMostOnce",
+    "Budget",
+    "BudgetExceededError",
+    "Cache",
+    "CircuitBreaker",
+    "CircuitOpenError",
+    "CircuitState",
+    "ConcurrencyLimitError",
+    "ConcurrencyLimiter",
+    "ConfigurationError",
+    "Cost",
+    "Event",
+    "FallbackExceptionGroup",
+    "HallucinationError",
+    "HallucinationResult",
+    "Handler",
+    "LLMCost",
+    "Layer",
+    "LoopDetectedError",
+    "LoopDetector",
+    "ModelRequest",
+    "ModelRetry",
+    "Observation",
+    "OutcomeUnknownError",
+    "Policy",
+    "RateLimitError",
+    "RateLimiter",
+    "ResponseVerifier",
+    "Retry",
+    "RunResult",
+    "Session",
+    "StoreUnavailableError",
+    "TimeoutError",
+    "TokenUsage",
+    "Tool",
+    "ToolCall",
+    "ToolTimeoutError",
+    "Toolbox",
+    "UnexpectedModelBehavior",
+    "UnknownToolError",
+    "Usage",
+    "ValidationError",
+    "ValidationResult",
+    "arun_agent",
+    "called_by_model",
+    "configure",
+    "current_call",
+    "current_session",
+    "ensure_guarded",
+    "feedback_for",
+    "guard",
+    "run_agent",
+    "session",
+    "sleep",
+    "stats",
+]

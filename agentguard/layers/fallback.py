@@ -1,0 +1,92 @@
+"""Serves a call from other functions when the tool cannot."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from agentguard.core.body import body_handler
+from agentguard.core.call import CALL, ToolCall, new_call
+from agentguard.core.errors import ConfigurationError, FallbackExceptionGroup
+from agentguard.core.events import emit
+from agentguard.core.layer import Handler
+from agentguard.core.outcomes import calls_for_fallback, original
+from agentguard.core.redaction import describe_error
+from agentguard.core.streams import Pump, item_handler
+from agentguard.core.tool import Tool
+
+
+class Fallback:
+    """Tries the functions in order. They run bare: guard one to give it layers of its own."""
+
+    def __init__(self, functions: Sequence[Callable[..., Any]], tool: Tool) -> None:
+        self._stand_ins = [_StandIn(function, tool) for function in functions]
+
+    def wrap(self, inner: Handler, tool: Tool) -> Handler:
+        async def run(call: ToolCall) -> Any:
+            try:
+                return await inner(call)
+            except Exception as error:
+                if not calls_for_fallback(error, call):
+                    raise
+                errors = [original(error)]
+            return await self._fall_back(call, errors)
+
+        return run
+
+    async def _fall_back(self, call: ToolCall, errors: list[Any]) -> Any:
+        for stand_in in self._stand_ins:
+            reason = describe_error(errors[-1])
+            emit("falling_back", call, logging.WARNING, fallback=stand_in.tool.name, error=reason)
+            # A call of its own, so that it does not inherit the time that the tool used up.
+            attempt = new_call(stand_in.tool, *_spelt_out(call.tool, call.args, call.kwargs))
+            attempt.parent, attempt.session = call.parent, call.session
+            call.stand_in = attempt
+            CALL.set(attempt)  # The driver puts back what was there before the call.
+            try:
+                return await stand_in.handler(attempt)
+            except Exception as error:
+                if not calls_for_fallback(error, attempt):
+                    call.stage = attempt.stage
+                    raise
+                errors.append(original(error))
+        raise FallbackExceptionGroup(
+            f"'{call.tool_name}' and all of its fallbacks failed", errors, tool_name=call.tool_name
+        )
+
+
+class _StandIn:
+    def __init__(self, function: Callable[..., Any], tool: Tool) -> None:
+        self.tool = Tool(function)
+        self.tool.ignore = tool.ignore
+        if self.tool.is_stream != tool.is_stream or (self.tool.is_async and not tool.is_async):
+            raise ConfigurationError(
+                f"the fallback '{self.tool.name}' ({self.tool.kind.value}) cannot stand in for "
+                f"'{tool.name}' ({tool.kind.value})"
+            )
+        _require_same_parameters(self.tool, tool)
+        if tool.is_stream:
+            self.handler = Pump().wrap(item_handler(self.tool), self.tool)
+        else:
+            self.handler = body_handler(self.tool)
+
+
+def _spelt_out(tool: Tool, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Return the arguments with the tool's defaults, by position wherever they can be."""
+    bound = tool.parameters.signature.bind(*args, **kwargs)
+    bound.apply_defaults()
+    return bound.args, bound.kwargs
+
+
+def _require_same_parameters(stand_in: Tool, tool: Tool) -> None:
+    """Find a mismatch now, rather than in the middle of an outage."""
+    parameters = tool.parameters.signature.parameters.values()
+    if any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters):
+        return
+    by_position = [p for p in parameters if p.kind is not p.KEYWORD_ONLY]
+    by_name = {p.name: p for p in parameters if p.kind is p.KEYWORD_ONLY}
+    try:
+        stand_in.parameters.signature.bind(*by_position, **by_name)
+    except TypeError as error:
+        raise ConfigurationError(
+            f"the fallback '{stand_in.name}' must take the arguments of '{tool.name}': {error}"
+        ) from None

@@ -1,0 +1,192 @@
+"""Stops a session that goes round in circles."""
+
+from typing import Any
+
+from cachetools import TTLCache
+
+from agentguard.core import clock, settings
+from agentguard.core.call import ToolCall
+from agentguard.core.errors import AgentGuardError, ApprovalRequired, LoopDetectedError
+from agentguard.core.fingerprint import SCALARS
+from agentguard.core.layer import Handler
+from agentguard.core.locking import LOCK
+from agentguard.core.origin import is_made_by_model
+from agentguard.core.outcomes import Outcome, classify, original
+from agentguard.core.redaction import describe_error
+from agentguard.core.session import Session
+from agentguard.core.tool import Tool
+
+MAX_CYCLE = 4
+_CYCLE_LENGTHS = tuple(range(1, MAX_CYCLE + 1))
+_MAX_COPIED = 1024
+_NAMED_SESSIONS = 10_000
+_HISTORY_IDLE = 600
+
+
+class LoopDetector:
+    """Raises `LoopDetectedError` when a session's calls bring nothing new. Give it to `session`.
+
+    Args:
+        max_repeats: How often a call, or a cycle of up to four, may run with the same results.
+        max_failures: How many calls may fail in a row before one more to those tools is refused.
+    """
+
+    @settings.checked
+    def __init__(self, max_repeats: int = 3, max_failures: int = 5) -> None:
+        self.max_repeats = settings.count("max_repeats", max_repeats)
+        self.max_failures = settings.count("max_failures", max_failures)
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget every session's history."""
+        self._named: TTLCache[str, _History] | None = None
+        self._epoch = object()
+
+    def history_of(self, session: Session) -> "_History":
+        """A named session that is entered again goes on with its history under this detector."""
+        if session.id is None or self is _DEFAULT:
+            return _History(self)
+        with LOCK:
+            if self._named is None:
+                self._named = TTLCache(_NAMED_SESSIONS, _HISTORY_IDLE, lambda: clock.now())
+            history = self._named[session.key] = self._named.get(session.key) or _History(self)
+        return history
+
+
+_DEFAULT = LoopDetector()
+
+
+class _History:
+    """A session's latest calls, each as (tool id, arguments, tool name), and their results."""
+
+    def __init__(self, detector: LoopDetector) -> None:
+        self.detector = detector
+        self.epoch = detector._epoch
+        self.calls: list[tuple[str, Any, str]] = []
+        self.results: list[Any] = []
+        self.failing: list[str] = []
+        """The tools that have failed since the last success."""
+        self._length = MAX_CYCLE * detector.max_repeats
+
+    def admit(self, this_call: tuple[str, Any, str]) -> None:
+        name, repeats = this_call[2], self.detector.max_repeats
+        try:
+            cycle = this_call in self.calls[-MAX_CYCLE:] and self._cycle(this_call, repeats)
+        except Exception:  # Arrays, for one, do not answer `==` with a bool.
+            cycle = False
+        if cycle:
+            what = f"'{name}' has" if len(cycle) == 1 else f"The calls {', '.join(cycle)} have"
+            message = f"{what} run {repeats} times with the same arguments and results"
+            raise LoopDetectedError(message, tool_name=name, repeats=repeats, cycle=cycle)
+        failing = self.failing
+        if len(failing) >= self.detector.max_failures and name in failing:
+            self.failing = []  # The agent has been told, and may now try something else.
+            message = f"The last {len(failing)} calls have all failed, so '{name}' did not run"
+            raise LoopDetectedError(message, tool_name=name, repeats=len(failing), cycle=failing)
+
+    def record(self, this_call: tuple[str, Any, str], result: Any) -> None:
+        self.calls.append(this_call)
+        self.results.append(result)
+        if len(self.calls) > self._length:
+            del self.calls[0], self.results[0]
+
+    def record_failure(self, name: str) -> None:
+        self.failing = [*self.failing, name][-self.detector.max_failures :]
+
+    def _cycle(self, this_call: tuple[str, Any, str], repeats: int) -> list[str]:
+        """Return the tools of the cycle that this call would begin once more, if there is one."""
+        calls, results = self.calls, self.results
+        for length in _CYCLE_LENGTHS:
+            span = length * repeats
+            if span > len(calls):
+                break
+            if (
+                calls[-length] == this_call
+                and results[-span] == results[-length]
+                and calls[-span:-length] == calls[length - span :][: span - length]
+                and results[-span:-length] == results[length - span :][: span - length]
+            ):
+                return [name for _, _, name in calls[-length:]]
+        return []
+
+
+class LoopGuard:
+    """Applies the session's detector, if it has one, to a tool."""
+
+    def wrap(self, inner: Handler, tool: Tool) -> Handler:
+        is_comparable = not (tool.polled or tool.is_stream)
+
+        async def watched(call: ToolCall, history: _History) -> Any:
+            this_call = tool.id, _likeness(call.inputs), tool.name
+            if not tool.polled:
+                history.admit(this_call)
+            call.loop_history = history
+            try:
+                value = await inner(call)
+            except Exception as error:
+                if not tool.polled and _counts_as_failing(error, call):
+                    history.record(this_call, _likeness_of_error(original(error)))
+                    history.record_failure(tool.name)
+                raise
+            # A new object is equal to nothing, so that no cycle runs through it.
+            history.record(this_call, _likeness(value) if is_comparable else object())
+            if history.failing:
+                history.failing = []
+            return value
+
+        def run(call: ToolCall) -> Any:
+            history = None if call.session is None else _history_for(call, call.session)
+            return inner(call) if history is None else watched(call, history)
+
+        return inner if tool.price.is_model_call else run
+
+
+def _history_for(call: ToolCall, session: Session) -> _History | None:
+    """Return the history to check the call against, or None if it is not to be checked."""
+    detector = session.loop_detector
+    if detector is False or (detector is None and not is_made_by_model(call)):
+        return None
+    if detector is None:
+        detector = _DEFAULT
+    owner = session.owner
+    history: _History | None = owner.state.get(detector)
+    if history is None or history.epoch is not detector._epoch:
+        history = owner.state[detector] = detector.history_of(owner)
+    if call.parent is None or is_made_by_model(call):
+        return history
+    # What a watched tool calls, in its retries too, is that tool's business.
+    return None if any(outer.loop_history is history for outer in call.outwards()) else history
+
+
+def _counts_as_failing(error: Exception, call: ToolCall) -> bool:
+    is_waiting = isinstance(error, ApprovalRequired)
+    return not is_waiting and classify(error, call).outcome is not Outcome.INTERRUPTED
+
+
+def _likeness_of_error(error: BaseException) -> tuple[type, str]:
+    # Our own messages hold figures that differ each time, such as the time to wait.
+    is_refusal = isinstance(error, AgentGuardError) and error.code != "validation_failed"
+    return type(error), "" if is_refusal else describe_error(error)
+
+
+def _likeness(value: Any, allowance: int = _MAX_COPIED) -> Any:
+    """Return something that is equal for equal values, in bounded time.
+
+    Small containers are copied, because a tool may return one object that changes. Of large ones
+    only the length is noted now; their contents are compared if a refusal ever depends on it.
+    """
+    cls = type(value)
+    if cls is not dict and cls is not list:
+        fields = None if cls in SCALARS or not allowance else getattr(value, "__dict__", None)
+        return (cls, _likeness(dict(fields), allowance)) if fields else value
+    if len(value) > allowance:
+        return len(value), value
+    for item in value.values() if cls is dict else value:
+        if type(item) not in SCALARS:
+            break
+    else:
+        return value.copy()
+    share = allowance // (len(value) + 1)
+    if cls is list:
+        return [_likeness(item, share) for item in value]
+    return {key: _likeness(item, share) for key, item in value.items()}

@@ -1,0 +1,94 @@
+"""Cancels an async attempt that is late.
+
+Most attempts end in time, so they share one timer for each event loop. Only those that are still
+running when it rings get a timer of their own.
+"""
+
+import asyncio
+import contextvars
+import math
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from agentguard.core import clock
+from agentguard.core.call import ToolCall
+from agentguard.core.errors import ToolTimeoutError
+from agentguard.core.layer import Handler
+
+_this_thread = threading.local()
+
+
+class _Alarms:
+    """The attempts that are running on one event loop."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop = loop
+        self.rings_at = math.inf
+        self.sharing: dict[ToolCall, asyncio.Task[Any]] = {}
+        self.own_timers: dict[ToolCall, asyncio.TimerHandle] = {}
+        self._timer: asyncio.TimerHandle | None = None
+
+    def ring_at(self, moment: float) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self.rings_at = moment
+        # An empty context, so that the timer does not keep this call's session alive.
+        self._timer = self.loop.call_later(
+            moment - clock.ticks(), self._ring, context=contextvars.Context()
+        )
+
+    def stop_own_timer(self, call: ToolCall) -> bool:
+        """Return False if there is none, because it has gone off."""
+        timer = self.own_timers.pop(call, None)
+        if timer is not None:
+            timer.cancel()
+        return timer is not None
+
+    def _ring(self) -> None:
+        self.rings_at = math.inf
+        while self.sharing:
+            self._check(*self.sharing.popitem())
+
+    def _check(self, call: ToolCall, task: asyncio.Task[Any]) -> None:
+        if time_left := call.own_time_left():  # It is a later call, or its clock was stopped.
+            self.own_timers[call] = self.loop.call_later(time_left, self._check, call, task)
+        else:
+            self.own_timers.pop(call, None)
+            task.cancel()
+
+
+def cancel_when_late(
+    inner: Handler,
+    start: Callable[[ToolCall], float],
+    expire: Callable[[ToolCall], ToolTimeoutError],
+) -> Handler:
+    async def run(call: ToolCall) -> Any:
+        loop = asyncio.get_running_loop()
+        task = asyncio.current_task(loop)
+        assert task is not None
+        alarms = getattr(_this_thread, "alarms", None)
+        if alarms is None or alarms.loop is not loop:
+            alarms = _this_thread.alarms = _Alarms(loop)
+        late_at = start(call)
+        if late_at < alarms.rings_at:
+            alarms.ring_at(late_at)
+        cancellations = task.cancelling()
+        alarms.sharing[call] = task
+        try:
+            value = await inner(call)
+        except BaseException as error:
+            in_time = alarms.sharing.pop(call, None) or alarms.stop_own_timer(call)
+            # If someone else has cancelled the task too, it stays a cancellation.
+            only_ours = not in_time and task.uncancel() <= cancellations
+            if only_ours and isinstance(error, asyncio.CancelledError | Exception):
+                raise expire(call) from error
+            raise
+        else:
+            if not (alarms.sharing.pop(call, None) or alarms.stop_own_timer(call)):
+                task.uncancel()  # The tool caught our cancellation and answered after all.
+            return value
+        finally:
+            call.attempt_ends_at = None
+
+    return run

@@ -1,0 +1,150 @@
+"""Mends arguments that fail as sent, where there is only one way to read them."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Iterable
+from decimal import Decimal
+from typing import Any
+
+from agentguard.core.frameworks import lineage
+from agentguard.layers.validation.literals import UNREADABLE, read_literal
+from agentguard.layers.validation.problems import Fault, Path
+from agentguard.layers.validation.shapes import Shape, json_type
+
+MAX_DEPTH = 64
+
+_NUMBER = re.compile(
+    r"[+-]?(?:\d{1,400}(?:\.\d{0,400})?|\.\d{1,400})(?:[eE][+-]?\d{1,4})?", re.ASCII
+)
+_WORDS = {"true": True, "false": False, "null": None, "none": None}
+_NUMERIC = frozenset({"integer", "number"})
+
+
+class Repair:
+    """One walk over a value.
+
+    It also finds what validators let through: a bool for a number, NaN and infinity.
+
+    Args:
+        mend: If False, only look for those faults.
+    """
+
+    def __init__(self, *, mend: bool = True) -> None:
+        self._mend = mend
+        self.faults: list[Fault] = []
+
+    def value(self, value: Any, shape: Shape, path: Path = ()) -> Any:
+        """Return the value mended. What needs no mending stays the same object."""
+        if shape.is_open:
+            return value
+        if len(path) > MAX_DEPTH:
+            self.faults.append(Fault((), f"is nested more than {MAX_DEPTH} levels deep"))
+            return value
+        if self._mend and isinstance(value, str):
+            value = _read_text(value, shape)
+        if isinstance(value, dict):
+            return self._members(value, shape, path) if "object" in shape.types else value
+        if isinstance(value, list | tuple | set | frozenset):
+            return self._items(value, shape, path) if "array" in shape.types else value
+        if not _NUMERIC.isdisjoint(shape.types):
+            return self._number(value, shape, path)
+        if shape.properties and _has_fields(value):
+            # A framework may have built the instance from the model's JSON, NaN and all.
+            mend, self._mend = self._mend, False
+            self._members({n: getattr(value, n, None) for n in shape.properties}, shape, path)
+            self._mend = mend
+        return value
+
+    def means_omitted(self, value: Any, shape: Shape) -> bool:
+        """Whether this is a null where none is allowed, which stands for "not given"."""
+        if not self._mend or shape.is_open or "null" in shape.types:
+            return False
+        if isinstance(value, str) and "string" not in shape.types:
+            return len(value) < 16 and _WORDS.get(value.strip().lower(), "") is None
+        return value is None
+
+    def _members(self, value: dict[Any, Any], shape: Shape, path: Path) -> dict[Any, Any]:
+        mended, changed = {}, False
+        optional = shape.properties - shape.required
+        for key, member in value.items():
+            member_shape = shape.member(key)
+            if key in optional and self.means_omitted(member, member_shape):
+                changed = True
+            else:
+                mended[key] = self.value(member, member_shape, (*path, key))
+                changed = changed or mended[key] is not member
+        return mended if changed else value
+
+    def _items(self, value: Any, shape: Shape, path: Path) -> Any:
+        if not shape.fixed_items and _all_plainly_fit(value, shape.item(0)):
+            return value
+        mended = [self.value(item, shape.item(at), (*path, at)) for at, item in enumerate(value)]
+        return value if all(new is old for new, old in zip(mended, value, strict=True)) else mended
+
+    def _number(self, value: Any, shape: Shape, path: Path) -> Any:
+        if isinstance(value, bool):
+            if "boolean" not in shape.types:
+                self.faults.append(Fault(path))
+        elif _is_not_finite(value, shape) and not shape.allows_nan:
+            self.faults.append(Fault(path, "must be a finite number"))
+        elif self._mend and type(value) is float and "number" not in shape.types:
+            return int(value) if value.is_integer() else value
+        return value
+
+
+def _all_plainly_fit(items: Iterable[Any], shape: Shape) -> bool:
+    """Spares a long list of plain strings or integers the walk."""
+    plain = {str} if shape.takes_any_text else set()
+    if not _NUMERIC.isdisjoint(shape.types):
+        plain |= {int}  # type: ignore[arg-type]
+    return shape.is_open or plain.issuperset(map(type, items))
+
+
+def _read_text(text: str, shape: Shape) -> Any:
+    if shape.takes_any_text or text in shape.choices:
+        return text
+    trimmed = text.strip()
+    folded = trimmed.casefold()
+    readings: list[Any] = [
+        c for c in shape.choices if isinstance(c, str) and c.casefold() == folded
+    ]
+    if not readings:
+        if folded in _WORDS:
+            readings = [_WORDS[folded]]
+        elif _NUMBER.fullmatch(trimmed):
+            readings = [_read_number(trimmed, shape)]
+        elif trimmed.startswith(("[", "{", "(")) and shape.types & {"array", "object"}:
+            readings = [read_literal(trimmed)]
+        readings = [r for r in readings if r is not UNREADABLE and _has_type(r, shape)]
+    return readings[0] if len(set(map(id, readings))) == 1 else text
+
+
+def _read_number(text: str, shape: Shape) -> int | float:
+    number = float(text)
+    if "integer" in shape.types or text.lstrip("+-").isdigit():
+        exact = Decimal(text)
+        if math.isfinite(number) and exact == exact.to_integral_value():
+            return int(exact)
+    return number
+
+
+def _has_type(value: Any, shape: Shape) -> bool:
+    kind = json_type(value)
+    return kind in shape.types or (kind == "integer" and "number" in shape.types)
+
+
+def _is_not_finite(value: Any, shape: Shape) -> bool:
+    if isinstance(value, str | bytes) and not shape.takes_any_text:
+        try:
+            value = float(value)  # A lenient validator would read "nan" as this does.
+        except ValueError:
+            return False
+    if isinstance(value, Decimal):
+        return not value.is_finite()
+    return isinstance(value, float) and not math.isfinite(value)
+
+
+def _has_fields(value: Any) -> bool:
+    cls: type = type(value)
+    return dataclasses.is_dataclass(cls) or "pydantic.BaseModel" in lineage(cls)

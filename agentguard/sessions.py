@@ -1,0 +1,70 @@
+"""The `session` context manager."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from agentguard.core import settings
+from agentguard.core.session import SESSION, Session
+from agentguard.core.usage import Usage
+from agentguard.layers.budget import Budget, usage_of
+from agentguard.layers.loop_detection import LoopDetector
+from agentguard.policy import check_budgets
+
+
+class _MeteredSession(Session):
+    @property
+    def usage(self) -> Usage:
+        return usage_of(self)
+
+
+@settings.checked
+def session(
+    id: str | None = None,
+    *,
+    tenant: str | None = None,
+    budget: Budget | Sequence[Budget] | None = None,
+    deps: Any = None,
+    loop_detector: LoopDetector | bool | None = None,
+    approved: Iterable[str] = (),
+) -> Session:
+    """Return a context manager, sync or async, for the calls of one conversation, request or job.
+
+    Sessions nest. A call is charged to every one around it, or to none, and an inner session
+    inherits the tenant, the dependencies, the loop detector and the approvals.
+
+    Args:
+        id: Entering a session with the same tenant and id again continues its spend, until it has
+            been idle for 30 days. Without an id, the session is forgotten when it ends.
+        tenant: Whose calls these are, for layers with `per="tenant"`.
+        budget: Limits every call in the session. It is this session's own, unless its `per=` says
+            otherwise.
+        deps: Anything that validators and tools need; they find it on `call.deps`.
+        loop_detector: Watches all calls. By default only a model's are watched; False, none.
+        approved: The `approval_id`s of calls that a person has approved.
+    """
+    if loop_detector is True:
+        loop_detector = LoopDetector()
+    if not (loop_detector in (None, False) or isinstance(loop_detector, LoopDetector)):
+        raise settings.invalid("loop_detector", "a LoopDetector(...) or False", loop_detector)
+    approvals = (approved,) if isinstance(approved, str) else approved
+    return _MeteredSession(
+        _name("id", id),
+        _name("tenant", tenant),
+        deps,
+        () if budget is None else check_budgets("budget", budget),
+        loop_detector,
+        tuple(settings.text("each of approved", item) for item in approvals),
+    )
+
+
+def current_session() -> Session | None:
+    """Return the innermost session that has been entered, or None."""
+    return SESSION.get()
+
+
+def _name(keyword: str, value: Any) -> str | None:
+    """Ids often come as integers or UUIDs, and mean the same as their text."""
+    if value is None:
+        return None
+    is_id = type(value) is int or type(value).__name__ == "UUID"
+    return settings.text(keyword, str(value) if is_id else value)
