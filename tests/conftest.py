@@ -1,0 +1,63 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from agentguard import configure
+from agentguard.testing import FakeClock, isolated_state
+from tests.support.http import Service
+from tests.support.kinds import KINDS, SINGLE_VALUE_KINDS
+
+os.environ["OPENAI_AGENTS_DISABLE_TRACING"] = "1"
+os.environ["PYDANTIC_AI_NO_VERSION_CHECK"] = "1"
+os.environ["LANGSMITH_TRACING"] = "false"
+os.environ["NO_PROXY"] = os.environ["no_proxy"] = "127.0.0.1,localhost"
+os.environ.pop("AGENTGUARD_STORE", None)
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _isolated():
+    with isolated_state():
+        yield
+
+
+@pytest.fixture
+def clock():
+    with FakeClock() as fake:
+        yield fake
+
+
+@pytest.fixture
+def events():
+    """Every event of the test."""
+    seen = []
+    configure(on_event=seen.append)
+    yield seen
+    configure(on_event=None)
+
+
+@pytest.fixture(params=KINDS, ids=str)
+def kind(request):
+    """Runs the test for a function, a coroutine, a generator and an async generator."""
+    return request.param
+
+
+@pytest.fixture(params=SINGLE_VALUE_KINDS, ids=str)
+def single(request):
+    """Runs the test for a function and a coroutine."""
+    return request.param
+
+
+@pytest.fixture
+def service():
+    with Service() as running:
+        yield running
