@@ -1,0 +1,128 @@
+"""One tool in a toolbox: what the model may send it, and how to run it."""
+
+import contextlib
+import functools
+import inspect
+import itertools
+from collections.abc import AsyncIterator, Callable, Iterator
+from inspect import Parameter
+from typing import Any
+
+from agentguard.agent import schemas
+from agentguard.core.errors import ConfigurationError
+from agentguard.decorator import guarded
+from agentguard.layers.validation.problems import missing, unexpected, validation_error
+
+MAX_ITEMS = 10_000
+"""How many items of a stream are collected."""
+
+_VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+
+
+class Entry:
+    """A guarded function, as a model sees it."""
+
+    def __init__(self, function: Callable[..., Any], description: str | None) -> None:
+        record = guarded(function)
+        assert record is not None
+        options = {**record.inherited, **record.own}
+        self.function = function
+        self.tool = tool = record.tool
+        self._description = description
+        self._schema = options.get("schema")
+        # What a partial has bound is the program's choice: a tenant, say, or a key.
+        bound = frozenset(_bound_keywords(tool.function))
+        self._hidden = tool.parameters.hidden | bound
+        signature = inspect.signature(function).parameters.values()
+        named = [p for p in signature if p.kind not in _VARIADIC]
+        self._shown = {p.name: p for p in named if p.name not in self._hidden}
+        self._by_position = [p for p in named if p.kind is Parameter.POSITIONAL_ONLY]
+        self._unfilled = [p.name for p in named if p.name in self._hidden and p.default is p.empty]
+        is_validated = options.get("validate_input", not tool.price.is_model_call)
+        self._guard_checks_names = is_validated and self._schema is None and not self._by_position
+
+    @functools.cached_property
+    def definition(self) -> tuple[str, dict[str, Any]]:
+        """The tool's description, and the JSON Schema of its arguments."""
+        name = self.tool.name
+        if self._schema is not None:
+            schema = {"type": "object", "properties": {}, **self._schema}
+            description = self._description or schema.get("description")
+            return description or schemas.read_docstring(name, self.function.__doc__)[0], schema
+        description, described = schemas.read_docstring(name, self.function.__doc__)
+        parameters = self.tool.parameters
+        schema = schemas.schema_of_parameters(
+            name, list(self._shown.values()), parameters.hints(), described
+        )
+        schema["additionalProperties"] = not parameters.has_fixed_names
+        return self._description or description, schema
+
+    def bind(self, arguments: dict[str, Any]) -> list[Any]:
+        """Take the positional arguments out of `arguments`, and return them.
+
+        Raises:
+            ValidationError: A name is not the model's to send, or the function cannot be called so.
+        """
+        if self._unfilled:
+            raise ConfigurationError(
+                f"a Toolbox cannot fill parameter '{self._unfilled[0]}' of '{self.tool.name}'; "
+                "bind it with functools.partial, or read current_call().deps instead"
+            )
+        if not (self._guard_checks_names and self._hidden.isdisjoint(arguments)):
+            self._check_names(arguments)
+        return [arguments.pop(p.name, p.default) for p in self._by_position]
+
+    async def run(self, args: list[Any], kwargs: dict[str, Any]) -> tuple[Any, bool]:
+        """Return the result, and whether it is the start of a stream that had more."""
+        value = self.function(*args, **kwargs)
+        if self.tool.is_async and not self.tool.is_stream:
+            value = await value
+        if hasattr(value, "__anext__") and self.tool.is_async:
+            items = await _collect_async(value)
+        elif hasattr(value, "__next__"):
+            items = _collect(value)
+        else:
+            return value, False
+        return items[:MAX_ITEMS], len(items) > MAX_ITEMS
+
+    def _check_names(self, arguments: dict[str, Any]) -> None:
+        is_closed = self.tool.parameters.has_fixed_names
+        problems = [
+            unexpected(name, value, self._shown)
+            for name, value in arguments.items()
+            if name in self._hidden or (is_closed and name not in self._shown)
+        ]
+        left_to_the_schema = self._schema.get("required", ()) if self._schema else ()
+        problems += [
+            missing(name, "a value")
+            for name, parameter in self._shown.items()
+            if name not in arguments
+            and schemas.is_required(parameter)
+            and (self._by_position or name not in left_to_the_schema)
+        ]
+        if problems:
+            raise validation_error(self.tool.name, problems)
+
+
+def _bound_keywords(function: Any) -> Iterator[str]:
+    while isinstance(function, functools.partial):
+        yield from function.keywords
+        function = function.func
+
+
+def _collect(stream: Iterator[Any]) -> list[Any]:
+    with contextlib.closing(stream) if inspect.isgenerator(stream) else contextlib.nullcontext():
+        return list(itertools.islice(stream, MAX_ITEMS + 1))
+
+
+async def _collect_async(stream: AsyncIterator[Any]) -> list[Any]:
+    items = []
+    try:
+        async for item in stream:
+            items.append(item)
+            if len(items) > MAX_ITEMS:
+                break
+    finally:
+        if inspect.isasyncgen(stream):
+            await stream.aclose()
+    return items
