@@ -25,7 +25,7 @@ class Entry:
     def __init__(self, function: Callable[..., Any], description: str | None) -> None:
         record = guarded(function)
         assert record is not None
-        options = {**record.inherited, **record.own}
+        options = {**record.tool.inherited, **record.tool.own}
         self.function = function
         self.tool = tool = record.tool
         self._description = description

@@ -12,7 +12,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import PydanticOmit
 
 from agentguard.core.errors import ConfigurationError
-from agentguard.layers.validation.hints import CONFIG, _digestible, hint_check
+from agentguard.layers.validation.hints import CONFIG, digestible, hint_check
 
 Form: TypeAlias = Literal["openai", "openai-responses", "anthropic", "mcp"]
 
@@ -88,7 +88,7 @@ def schema_of_parameters(
 def schema_of(hint: Any) -> dict[str, Any]:
     """Return the JSON Schema of a hint."""
     # In a list, because pydantic takes no config for a hint that is itself a model.
-    adapter: Any = pydantic.TypeAdapter(list[_digestible(hint, ())], config=CONFIG)  # type: ignore[misc]
+    adapter: Any = pydantic.TypeAdapter(list[digestible(hint)], config=CONFIG)  # type: ignore[misc]
     outer = adapter.json_schema(schema_generator=_Generator)
     schema: dict[str, Any] = outer["items"]
     definitions = outer.get("$defs", {})

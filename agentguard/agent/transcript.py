@@ -1,17 +1,49 @@
 """A run's messages: JSON data in OpenAI's chat form, which adapters translate as they need."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
 from agentguard.agent.observation import Observation, render
-from agentguard.agent.replies import ModelReply, ToolRequest, read_reply
+from agentguard.agent.replies import ModelReply, ToolRequest, read_reply, text_of
+from agentguard.core import settings
 from agentguard.core.ids import unique_id
 
 Message: TypeAlias = dict[str, Any]
 
-OWN_KEYS = ("is_error", "native")
+OWN_KEYS = ("is_error", "is_correction", "native")
 """What our messages may hold that the chat form does not."""
+
+
+def opened(earlier: Sequence[Message], instructions: str | None, default: str) -> list[Message]:
+    """Return a copy of the earlier messages that begins with one system prompt."""
+    if not all(isinstance(message, Mapping) and "role" in message for message in earlier):
+        raise settings.invalid("messages", "a list of dicts that each have a 'role'", earlier)
+    messages = list(earlier)
+    if messages and messages[0]["role"] == "system":
+        default = text_of(messages.pop(0).get("content"))
+    if not (instructions is None or isinstance(instructions, str)):
+        raise settings.invalid("instructions", "a string", instructions)
+    return [{"role": "system", "content": instructions or default}, *messages]
+
+
+def with_instruction(messages: Sequence[Message], instruction: str) -> list[Message]:
+    """Return a copy with more in its system prompt. Some chat templates allow only one."""
+    if not instruction:
+        return list(messages)
+    rest = list(messages)
+    system = text_of(rest.pop(0)["content"]) if rest and rest[0]["role"] == "system" else ""
+    return [{"role": "system", "content": f"{system}\n\n{instruction}".strip()}, *rest]
+
+
+def is_working_on(messages: Sequence[Message], prompt: str) -> bool:
+    """Whether the messages end in the middle of the answer to this very prompt."""
+    asked = [m for m in messages if m["role"] == "user" and not m.get("is_correction")]
+    return messages[-1]["role"] != "assistant" and bool(asked) and asked[-1]["content"] == prompt
+
+
+def correction(feedback: str) -> Message:
+    return {"role": "user", "content": feedback, "is_correction": True}
 
 
 def with_unique_ids(reply: ModelReply) -> ModelReply:
@@ -51,10 +83,13 @@ def unanswered_calls(messages: Sequence[Message]) -> list[ToolRequest]:
     answered = set()
     for message in reversed(messages):
         if message["role"] != "tool":
-            calls = read_reply(message)[1].tool_calls if message.get("tool_calls") else ()
-            return [call for call in calls if call.id not in answered]
+            return [call for call in calls_in(message) if call.id not in answered]
         answered.add(message.get("tool_call_id"))
     return []
+
+
+def calls_in(message: Message) -> Sequence[ToolRequest]:
+    return read_reply(message)[1].tool_calls if message.get("tool_calls") else ()
 
 
 def _text_of_arguments(call: ToolRequest) -> str:

@@ -1,0 +1,110 @@
+"""Turns a model's last words into the run's output, or into feedback for another try."""
+
+import functools
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import pydantic
+from pydantic_core import PydanticOmit
+
+from agentguard.agent.bridges import perform
+from agentguard.agent.reading import read_value, unfenced
+from agentguard.agent.schemas import schema_of
+from agentguard.core import settings
+from agentguard.core.call import new_call
+from agentguard.core.errors import ConfigurationError, ModelRetry, ValidationError
+from agentguard.core.kinds import kind_of
+from agentguard.core.tool import Tool
+from agentguard.layers.validation.hints import hint_check
+from agentguard.layers.validation.literals import UNREADABLE
+from agentguard.layers.validation.problems import validation_error
+from agentguard.layers.validation.validators import run_validator
+
+_NAME = "final answer"
+
+
+def _sync_answer() -> None: ...
+async def _async_answer() -> None: ...
+
+
+class Answers:
+    """What a run accepts as its final answer.
+
+    Attributes:
+        instruction: Tells the model the form of the answer. Empty if it is plain text.
+    """
+
+    def __init__(self, output_type: Any, validators: Sequence[Callable[..., Any]] | None) -> None:
+        self._validators = [
+            settings.callback("each of output_validators", check, 2)
+            for check in settings.several(validators or ())
+        ]
+        self.instruction = ""
+        self._check = None
+        if output_type not in (str, None):
+            self._check = hint_check(output_type)
+            self.instruction = (
+                "Your final answer must be only JSON that fits this JSON Schema, with no other "
+                f"words:\n{_spelt_schema(output_type)}"
+            )
+
+    async def accept(self, text: str, retry: int, caller_is_async: bool) -> Any:
+        """Return the output that `text` spells.
+
+        Raises:
+            ModelRetry: It is not acceptable.
+        """
+        output = self._read(text.strip())
+        for check in self._validators:
+            is_async = caller_is_async or kind_of(check).is_async
+            call = new_call(_stand_in(is_async), (), {})
+            call.retry = retry
+            work = functools.partial(run_validator, call, "output", check, call, output)
+            try:
+                await perform(work, is_async=is_async, caller_is_async=caller_is_async)
+            except ValidationError as error:
+                if error.tool_name != _NAME:  # From a tool that the validator called.
+                    raise
+                raise ModelRetry(error.message) from error
+        return output
+
+    def _read(self, text: str) -> Any:
+        if self._check is None:
+            return text
+        value = read_value(text)
+        if value is UNREADABLE:
+            # A bare word may be the answer, as for a choice among strings.
+            output, problems = self._check.check("", unfenced(text))
+            if not problems:
+                return output
+            value = _object_among_words(text)
+            if value is UNREADABLE:
+                raise ModelRetry(f"It is not one complete JSON value. {self.instruction}")
+        output, problems = self._check.check("", value)
+        if problems:
+            error = validation_error(_NAME, problems, stage="output", noun="answer")
+            raise ModelRetry(error.message) from error
+        return output
+
+
+def _object_among_words(text: str) -> Any:
+    start, end = text.find("{"), text.rfind("}") + 1
+    if start < 0 or any(bracket in text[:start] + text[end:] for bracket in "[]{}"):
+        return UNREADABLE
+    return read_value(text[start:end])
+
+
+def _spelt_schema(output_type: Any) -> str:
+    try:
+        return json.dumps(schema_of(output_type), ensure_ascii=False)
+    except (pydantic.PydanticUserError, PydanticOmit, NameError) as error:
+        raise ConfigurationError(
+            "output_type must be a type that pydantic can read from JSON, such as a model"
+        ) from error
+
+
+@functools.cache
+def _stand_in(is_async: bool) -> Tool:
+    """Validators get a `ToolCall`, as a tool's do, and that needs a tool."""
+    return Tool(_async_answer if is_async else _sync_answer, _NAME)

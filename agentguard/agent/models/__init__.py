@@ -1,0 +1,1 @@
+"""Adapters that make models of the SDKs' clients. They import no SDK."""

@@ -1,0 +1,117 @@
+"""What the adapters share: one body for sync and async clients, and one price for a request."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+from agentguard.agent.metering import Model, PriceIfKnown, Schemas, counted, is_paid_for
+from agentguard.agent.reading import read_arguments
+from agentguard.agent.replies import ModelReply, ToolRequest, read_reply
+from agentguard.agent.schemas import api_name
+from agentguard.agent.transcript import Message
+from agentguard.core import settings
+from agentguard.core.call import ToolCall, current_call
+from agentguard.core.drivers import run_sync
+from agentguard.core.errors import ConfigurationError, ValidationError
+from agentguard.core.kinds import kind_of
+from agentguard.decorator import guard
+from agentguard.llm import ModelRequest
+from agentguard.llm.responses import consumption_of
+from agentguard.policy import Options
+
+DEFAULT_OUTPUT_CAP = 4096
+
+Ask: TypeAlias = Callable[[list[Message], Schemas], Awaitable[ModelReply]]
+Describe: TypeAlias = Callable[[list[Message], Schemas], ModelRequest]
+
+_OURS_TO_SET = ("model", "messages", "tools", "system", "stream", "n")
+
+
+def as_model(ask: Ask, name: str, is_async: bool, describe: Describe | None) -> Model:
+    """Return `ask` as a function of the right kind, which `LLMCost` can price."""
+
+    async def async_model(messages: list[Message], tools: Schemas) -> ModelReply:
+        return await ask(messages, tools)
+
+    def sync_model(messages: list[Message], tools: Schemas) -> ModelReply:
+        return run_sync(ask(messages, tools))
+
+    model: Any = async_model if is_async else sync_model
+    model.__name__ = name
+    if describe is not None:
+
+        def model_request(call: ToolCall) -> ModelRequest:
+            return describe(**call.inputs)  # type: ignore[call-arg]
+
+        model.describe, model.model_request = describe, model_request
+    return model  # type: ignore[no-any-return]
+
+
+def without_retries(client: Any, expected: str, resource: str) -> Any:
+    """Return a copy of the client that makes one request for each attempt."""
+    if not (hasattr(client, "with_options") and hasattr(client, resource)):
+        raise settings.invalid("client", expected, client)
+    return client.with_options(max_retries=0)
+
+
+def checked_parameters(parameters: Mapping[str, Any] | None) -> dict[str, Any]:
+    for name in (parameters or {}).keys() & _OURS_TO_SET:
+        raise ConfigurationError(f"parameters= cannot hold '{name}', which the run decides")
+    return dict(parameters or {})
+
+
+def sdk_model(
+    client: Any,
+    create: Callable[..., Any],
+    model: str,
+    cap: int,
+    compose: Callable[[list[Message], Schemas], dict[str, Any]],
+    keep: Callable[[Any], dict[str, Any]],
+    options: Options,
+) -> Model:
+    """Return a model that calls `create(**compose(messages, tools))` inside a guard.
+
+    `keep(response)` returns what later requests must send back.
+    """
+    settings.text("model", model)
+    settings.count("max_output_tokens", cap)
+    is_async = kind_of(create).is_async
+
+    def describe(messages: list[Message], tools: Schemas) -> ModelRequest:
+        return ModelRequest(model, compose(messages, tools), cap, str(client.base_url))
+
+    async def send(messages: list[Message], tools: Schemas) -> ModelReply:
+        response = create(model=model, **compose(messages, tools))
+        response = await response if is_async else response
+        if not hasattr(response, "model_dump"):  # The SDKs pass on a body that is not JSON.
+            raise ValueError(f"the server of '{model}' did not answer in JSON; check its URL")
+        reply, used = read_reply(response)[1], consumption_of(response)
+        usage = used.tokens if used else None
+        return replace(reply, usage=usage, native=keep(response), sdk_response=response)
+
+    defaults: Options = {"idempotent": True}  # Asking a model again has no side effect.
+    if not getattr(getattr(options.get("policy"), "cost", None), "is_model_call", False):
+        defaults["cost"] = PriceIfKnown()
+    protected = counted(guard(as_model(send, model, is_async, describe), **(defaults | options)))
+
+    async def ask(messages: list[Message], tools: Schemas) -> ModelReply:
+        if not is_paid_for(current_call()):
+            reply = protected(messages, tools)
+            return await reply if is_async else reply  # type: ignore[no-any-return]
+        if options:  # Its retries and fallbacks would be requests that nobody had reserved.
+            raise ConfigurationError(
+                f"'{model}' has guard keywords of its own, and a priced guard around it; give "
+                "all of them in one place"
+            )
+        return await send(messages, tools)
+
+    return as_model(ask, model, is_async, describe)
+
+
+def as_sent_back(call: ToolRequest) -> tuple[str, dict[str, Any]]:
+    """Return a past call's name and arguments. Servers refuse a history with broken ones."""
+    try:
+        arguments = read_arguments(call.name, call.arguments)
+    except ValidationError:
+        arguments = {}
+    return api_name(call.name) or "unnamed", arguments
