@@ -8,7 +8,7 @@ from agentguard.core.call import ToolCall, current_call
 from agentguard.core.events import Event
 from agentguard.core.layer import Handler, Layer
 from agentguard.core.origin import called_by_model
-from agentguard.core.outcomes import feedback_for
+from agentguard.core.outcomes import feedback_for, signal_in
 from agentguard.core.pricing import Cost
 from agentguard.core.session import Session
 from agentguard.core.tool import Tool
@@ -52,6 +52,9 @@ from agentguard.sessions import current_session, session
 
 # The larger parts load when they are first named, which keeps `import agentguard` quick.
 _LAZY = {
+    "approval_check": "agentguard.adapting",
+    "argument_checker": "agentguard.adapting",
+    "Recorder": "agentguard.observability.recorder",
     "Observation": "agentguard.agent",
     "Toolbox": "agentguard.agent",
     "RunResult": "agentguard.agent",
@@ -66,9 +69,11 @@ _LAZY = {
 }
 
 if TYPE_CHECKING:
+    from agentguard.adapting import approval_check, argument_checker
     from agentguard.agent import Observation, RunResult, Toolbox, arun_agent, run_agent
     from agentguard.layers.verification import HallucinationResult, ResponseVerifier
     from agentguard.llm import LLMCost, ModelRequest, TokenUsage
+    from agentguard.observability.recorder import Recorder
     from agentguard.observability.stats import stats
 else:
 
@@ -114,6 +119,7 @@ __all__ = [
     "Policy",
     "RateLimitError",
     "RateLimiter",
+    "Recorder",
     "ResponseVerifier",
     "Retry",
     "RunResult",
@@ -130,6 +136,8 @@ __all__ = [
     "Usage",
     "ValidationError",
     "ValidationResult",
+    "approval_check",
+    "argument_checker",
     "arun_agent",
     "called_by_model",
     "configure",
@@ -140,6 +148,7 @@ __all__ = [
     "guard",
     "run_agent",
     "session",
+    "signal_in",
     "sleep",
     "stats",
 ]

@@ -32,6 +32,8 @@ _CONTRADICTIONS = (
 def assemble(tool: Tool, options: Mapping[str, Any]) -> None:
     """Set the tool's facts from the options, and compose its chains."""
     _reject_contradictions(tool, options)
+    if options.get("injected"):
+        tool.parameters = tool.parameters.with_injected(options["injected"])
     tool.price = options.get("cost") or FREE
     tool.idempotent = options.get("idempotent", False)
     tool.polled = options.get("polled", False)

@@ -1,14 +1,25 @@
 """Process-wide settings."""
 
+import os
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from agentguard.core import settings
 from agentguard.core.events import AUDIENCE, Listener, check_listeners
 from agentguard.stores.placement import use_store
 
+if TYPE_CHECKING:
+    from agentguard.observability.recorder import Recorder
+
 _UNCHANGED: Any = object()
-_listeners: list[Listener] = []
+
+
+class _InForce:
+    listeners: tuple[Listener, ...] = ()
+    recorder: "Recorder | None" = None
+
+
+IN_FORCE = _InForce()
 
 
 @settings.checked
@@ -16,6 +27,7 @@ def configure(
     *,
     store: Any = _UNCHANGED,
     on_event: Listener | Sequence[Listener] | None = _UNCHANGED,
+    record: "str | os.PathLike[str] | Recorder | None" = _UNCHANGED,
 ) -> None:
     """Change the settings given, also for tools that are already decorated. None resets one.
 
@@ -23,13 +35,44 @@ def configure(
         store: Where state lives: `"sqlite:///guard.db"`, `"redis://..."`, a Redis client or
             `"memory://"`. By default it is `AGENTGUARD_STORE`, or else memory.
         on_event: Listeners for every tool's events, in place of those set before.
+        record: A SQLite file to record every call to, or a `Recorder` that also says what to keep.
+
+    Raises:
+        ConfigurationError: A setting is impossible. None of them has then changed.
     """
     listeners = None if on_event is _UNCHANGED else check_listeners(on_event or ())
+    recorder = None if record is _UNCHANGED or record is None else _prepared(record)
     if store is not _UNCHANGED:
         use_store(store)
     if listeners is not None:
-        while _listeners:
-            AUDIENCE.remove(listener=_listeners.pop())
-        for listener in listeners:
-            _listeners.append(listener)
-            AUDIENCE.add(listener=listener)
+        use_listeners(listeners)
+    if record is not _UNCHANGED:
+        use_recorder(recorder)
+
+
+def use_listeners(listeners: tuple[Listener, ...]) -> None:
+    for listener in IN_FORCE.listeners:
+        AUDIENCE.remove(listener=listener)
+    IN_FORCE.listeners = listeners
+    for listener in listeners:
+        AUDIENCE.add(listener=listener)
+
+
+def use_recorder(recorder: "Recorder | None") -> None:
+    previous, IN_FORCE.recorder = IN_FORCE.recorder, recorder
+    if recorder is previous:
+        return
+    if previous is not None:
+        previous.detach()
+    if recorder is not None:
+        recorder.attach()
+    if previous is not None:
+        previous.flush()
+
+
+def _prepared(record: Any) -> "Recorder":
+    from agentguard.observability.recorder import Recorder
+
+    recorder = record if isinstance(record, Recorder) else Recorder(record)
+    recorder.prepare()
+    return recorder

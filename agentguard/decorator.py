@@ -10,7 +10,8 @@ from agentguard.chain import assemble
 from agentguard.core import settings
 from agentguard.core.drivers import DRIVERS
 from agentguard.core.kinds import underlying
-from agentguard.core.tool import Tool
+from agentguard.core.locking import LOCK
+from agentguard.core.tool import ON_BUILD, TOOLS, Tool
 from agentguard.policy import Options, Policy, check_options
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -22,8 +23,6 @@ class Guarded(NamedTuple):
 
     wrapper: Callable[..., Any]
     tool: Tool
-    own: Mapping[str, Any]
-    inherited: Mapping[str, Any]
 
 
 @overload
@@ -60,6 +59,7 @@ def guard(function: Any = None, /, **options: Unpack[Options]) -> Any:
         idempotent: The tool is safe to repeat, also after a timeout.
         polled: Repeating the tool is no loop.
         ignore: The tool's exception types that are answers, not failures.
+        injected: Parameters that a framework fills, beyond those that their hints give away.
         policy: A `Policy`. The keywords given here win over it.
         layers: Your own `Layer`s, outermost first.
         on_event: Listeners for this tool's events.
@@ -95,8 +95,8 @@ def ensure_guarded(function: _Function, /, **options: Unpack[Options]) -> _Funct
     policy: Policy | None = own.pop("policy", None)
     if not own and policy is None:
         return function
-    inherited = {**(policy.options if policy else {}), **record.inherited}
-    wrapper = build(record.tool.function, {**record.own, **own}, inherited, like=record.tool)
+    inherited = {**(policy.options if policy else {}), **record.tool.inherited}
+    wrapper = build(record.tool.function, {**record.tool.own, **own}, inherited, like=record.tool)
     if inspect.ismethod(function):
         wrapper = types.MethodType(wrapper, function.__self__)
     return cast(_Function, wrapper)
@@ -118,6 +118,7 @@ def build(
 ) -> Callable[..., Any]:
     options = {**inherited, **own}
     tool = Tool(function, options.get("name"), like)
+    tool.own, tool.inherited = own, inherited
     tool.policy_layers = tuple(
         layer
         for keyword, value in inherited.items()
@@ -127,7 +128,11 @@ def build(
     assemble(tool, options)
     wrapper = DRIVERS[tool.kind](tool)
     _dress(wrapper, tool)
-    setattr(wrapper, _RECORD, Guarded(wrapper, tool, own, inherited))
+    setattr(wrapper, _RECORD, Guarded(wrapper, tool))
+    with LOCK:
+        TOOLS.add(tool)
+    for hook in tuple(ON_BUILD):
+        hook(tool)
     return wrapper
 
 

@@ -51,6 +51,7 @@ class Options(TypedDict, total=False):
     idempotent: bool
     polled: bool
     ignore: type[Exception] | Sequence[type[Exception]] | None
+    injected: Sequence[str] | None
     layers: Sequence[Layer] | None
     on_event: Listener | Sequence[Listener] | None
     mode: Literal["enforce", "observe"]
@@ -177,6 +178,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "idempotent": settings.flag,
     "polled": settings.flag,
     "ignore": settings.exception_types,
+    "injected": _each(settings.text),
     "layers": _each(_own_layer),
     "on_event": lambda name, value: check_listeners(value),
     "mode": _mode,

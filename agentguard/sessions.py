@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from agentguard.core import settings
+from agentguard.core.errors import ConfigurationError
 from agentguard.core.session import SESSION, Session
 from agentguard.core.usage import Usage
 from agentguard.layers.budget import Budget, usage_of
@@ -26,6 +27,7 @@ def session(
     deps: Any = None,
     loop_detector: LoopDetector | bool | None = None,
     approved: Iterable[str] = (),
+    transparent: bool = False,
 ) -> Session:
     """Return a context manager, sync or async, for the calls of one conversation, request or job.
 
@@ -41,12 +43,19 @@ def session(
         deps: Anything that validators and tools need; they find it on `call.deps`.
         loop_detector: Watches all calls. By default only a model's are watched; False, none.
         approved: The `approval_id`s of calls that a person has approved.
+        transparent: Share the cached results, at-most-once keys and loop history of the session
+            around it. A session that only carries approvals always does, so that resuming a call
+            does not forget what has already been done.
     """
     if loop_detector is True:
         loop_detector = LoopDetector()
     if not (loop_detector in (None, False) or isinstance(loop_detector, LoopDetector)):
         raise settings.invalid("loop_detector", "a LoopDetector(...) or False", loop_detector)
-    approvals = (approved,) if isinstance(approved, str) else approved
+    approvals = (approved,) if isinstance(approved, str) else tuple(approved)
+    is_unnamed = id is None and tenant is None
+    if settings.flag("transparent", transparent) and not is_unnamed:
+        raise ConfigurationError("a transparent session cannot have an id or a tenant of its own")
+    only_approves = bool(approvals) and is_unnamed and deps is None and budget is None
     return _MeteredSession(
         _name("id", id),
         _name("tenant", tenant),
@@ -54,6 +63,7 @@ def session(
         () if budget is None else check_budgets("budget", budget),
         loop_detector,
         tuple(settings.text("each of approved", item) for item in approvals),
+        transparent or only_approves,
     )
 
 

@@ -61,7 +61,11 @@ class Ledger(Machine):
     def reset(self, now: float, rules: Allowance, _: None = None) -> None:
         self.used = [0] * len(RESOURCES)
         self.alerted = [-1] * len(RESOURCES)
-        self.since = now
+        self.since, self.ends = now, 0.0
+
+    def begin(self, now: float, rules: Allowance) -> None:
+        """Start a period, or the life of a ledger that has none."""
+        self.reset(now, rules)
         if rules.period:
             self.ends = (now // rules.period + 1) * rules.period
         else:
@@ -82,7 +86,7 @@ def charge(books: Books, now: float, _: None, order: tuple[Entries, bool]) -> Re
     near_a_limit = False
     for ledger, rules in books:
         if now >= ledger.ends:
-            ledger.reset(now, rules)
+            ledger.begin(now, rules)
         elif rules.idle and not rules.period:
             ledger.ends = now + rules.idle
         used = ledger.used
@@ -111,7 +115,7 @@ def correct(books: Books, now: float, _: None, order: tuple[Entries, float]) -> 
     differences, charged_at = order
     for ledger, rules in books:
         if now >= ledger.ends:
-            ledger.reset(now, rules)
+            ledger.begin(now, rules)
         for resource, amount in differences:
             # A refund belongs to the period that was charged. Extra spend is never dropped.
             if amount > 0 or charged_at >= ledger.since:

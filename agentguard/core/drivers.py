@@ -45,7 +45,7 @@ def _drive_function(tool: Tool) -> Callable[..., Any]:
         call = new_call(tool, args, kwargs)
         token = _set_call(call)
         try:
-            for _ in (steps := _enter(call)):  # type: ignore[attr-defined]
+            for _ in (steps := _enter(call)):
                 steps.throw(_suspended())
             return call.result
         except CarriedStopIteration as carrier:

@@ -314,7 +314,7 @@ class LoopDetectedError(AgentGuardError):
 
 
 class _ApprovalError(AgentGuardError):
-    _figures = ("approval_id",)
+    _figures: ClassVar[tuple[str, ...]] = ("approval_id",)
 
     def __init__(
         self, message: str, *, tool_name: str = "", approval_id: str, arguments: dict[str, Any]

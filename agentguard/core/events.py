@@ -144,5 +144,5 @@ def _about(call: ToolCall | None) -> dict[str, Any]:
         return {}
     about = {"tool": call.tool_name, "call_id": call.call_id}
     if call.session is not None:
-        about["session"] = call.session.key
+        about["session"] = call.session.owner.key
     return about

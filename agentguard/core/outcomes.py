@@ -8,6 +8,7 @@ from agentguard.core.call import STARTED, ToolCall
 from agentguard.core.errors import (
     AgentGuardError,
     AnomalousResponseError,
+    ApprovalRequired,
     CircuitOpenError,
     ConcurrencyLimitError,
     ConfigurationError,
@@ -105,6 +106,17 @@ def feedback_for(error: BaseException) -> str:
         else "Change the call or try another way; if nothing works, tell the user."
     )
     return f"The tool failed: {describe_error(error).rstrip('.')}. {advice}"
+
+
+def signal_in(error: BaseException) -> BaseException | None:
+    """Return what is meant for the program rather than the model, also from an exception group.
+
+    That is `ApprovalRequired`, a `ConfigurationError`, or a framework's control flow.
+    """
+    if isinstance(error, BaseExceptionGroup):
+        return next((s for s in map(signal_in, error.exceptions) if s is not None), None)
+    steers = frameworks.is_control_flow(error) and not frameworks.is_feedback(error)
+    return error if steers or isinstance(error, ApprovalRequired | ConfigurationError) else None
 
 
 def _classify_ours(error: AgentGuardError) -> Verdict:

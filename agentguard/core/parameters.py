@@ -1,11 +1,12 @@
 """A tool's parameters: their hints, who fills them, and binding arguments to their names."""
 
 import builtins
+import copy
 import functools
 import inspect
 import sys
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from inspect import Parameter
 from types import SimpleNamespace
 from typing import Any
@@ -29,6 +30,7 @@ class Parameters:
             name: parameter.annotation for name, parameter in self.signature.parameters.items()
         } | {"return": self.signature.return_annotation}
         self._pending = {name for name, hint in self._hints.items() if hint is not Parameter.empty}
+        self._declared: frozenset[str] = frozenset()
         self._resolve(_defining_scope(self._source))
         self.receiver = self._find_receiver()
         """The name of `self` or `cls`, for a method."""
@@ -37,6 +39,13 @@ class Parameters:
         is_all_positional = all(kind <= Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)
         self.fixed_arity = len(kinds) if is_all_positional else None
         """How many positional arguments make up all of its arguments, if any number does."""
+
+    def with_injected(self, names: Iterable[str]) -> "Parameters":
+        """Return these parameters, with the ones named taken as injected whatever their hints."""
+        twin = copy.copy(self)
+        twin._declared = self._declared | (self.signature.parameters.keys() & names)
+        vars(twin).pop("hidden", None)
+        return twin
 
     def hints(self) -> dict[str, Any]:
         """Return the hints by name, and under `"return"`, leaving out any that do not resolve."""
@@ -53,7 +62,7 @@ class Parameters:
     def injected(self) -> frozenset[str]:
         """Return the names of the parameters that a framework fills."""
         self._resolve({})
-        return frozenset(
+        return self._declared.union(
             name
             for name, hint in self._hints.items()
             if name != "return"

@@ -46,6 +46,7 @@ class Session:
         budgets: tuple[Any, ...],
         loop_detector: Any,
         approved: tuple[str, ...],
+        is_transparent: bool,
     ) -> None:
         self.id = id
         self.tenant = tenant
@@ -57,12 +58,7 @@ class Session:
         self.key = f"~{unique_id()}" if id is None else self._named_key(id)
         self.state: dict[Any, Any] = {}
         """What layers keep for this session alone, and which goes when the session does."""
-        self.only_approves = bool(approved) and (id, tenant, deps, budgets) == (
-            None,
-            None,
-            None,
-            (),
-        )
+        self.is_transparent = is_transparent
         self._entered = False
 
     @property
@@ -74,10 +70,9 @@ class Session:
     def owner(self) -> "Session":
         """The session that per-session state belongs to.
 
-        One that only carries approvals is part of the session around it. Otherwise, resuming an
-        approved call would forget what that session has already done.
+        A transparent session is part of the one around it.
         """
-        return self.parent.owner if self.only_approves and self.parent else self
+        return self.parent.owner if self.is_transparent and self.parent else self
 
     def outwards(self) -> Iterator["Session"]:
         """Yield this session, then each one that encloses it."""

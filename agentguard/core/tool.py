@@ -3,7 +3,8 @@
 import collections
 import functools
 import typing
-from collections.abc import Awaitable, Callable, Coroutine
+import weakref
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +33,12 @@ class Tally:
 
 TALLIES: collections.defaultdict[str, Tally] = collections.defaultdict(Tally)
 
+TOOLS: "weakref.WeakSet[Tool]" = weakref.WeakSet()
+"""Every guarded tool that is alive."""
+
+ON_BUILD: list[Callable[["Tool"], None]] = []
+"""Called with each tool as it is guarded."""
+
 
 class Tool:
     """The facts about a guarded function, as a layer's `wrap` receives them.
@@ -47,6 +54,10 @@ class Tool:
         observing: Whether the guard is in `mode="observe"`.
     """
 
+    own: Mapping[str, Any]
+    """The checked keywords that it was guarded with."""
+    inherited: Mapping[str, Any]
+    """Its policy's."""
     price: "Price"
     chain: "Handler"
     """The layers for a call that has no session and no listener."""

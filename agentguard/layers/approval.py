@@ -62,7 +62,7 @@ class Approval(StatefulLayer):
         placement = self.place(tool)
 
         async def run(call: ToolCall) -> Any:
-            if self.when is not None and not await self._is_needed(call, self.when):
+            if not await self.is_needed(call):
                 return await inner(call)
             if self.approver is not None:
                 await _ask(call, self.approver)
@@ -84,8 +84,8 @@ class Approval(StatefulLayer):
 
         return run
 
-    async def _is_needed(self, call: ToolCall, when: Callable[[ToolCall], Any]) -> bool:
-        answer = await consult(call, "Approval(when=)", when, call)
+    async def is_needed(self, call: ToolCall) -> bool:
+        answer = self.when is None or await consult(call, "Approval(when=)", self.when, call)
         if answer is None:  # A forgotten `return` must not switch approval off.
             raise ConfigurationError(
                 f"when= of '{call.tool_name}' returned None, not True or False"

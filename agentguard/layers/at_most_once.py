@@ -129,7 +129,7 @@ class AtMostOnce(StatefulLayer):
             per = "tenant" if session is not None and session.tenant is not None else None
         else:
             key = digest(arguments + self._instance_of(call))
-            per = None if session is None or session.owner.only_approves else "session"
+            per = None if session is None or session.owner.is_transparent else "session"
         cell = await placement.find(call, per, key)  # type: ignore[arg-type]
         call.provider_key = digest(f"{call.tool_name}:{cell.key.split(':', 2)[2]}")
         return cell

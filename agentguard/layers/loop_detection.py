@@ -1,5 +1,6 @@
 """Stops a session that goes round in circles."""
 
+import weakref
 from typing import Any
 
 from cachetools import TTLCache
@@ -22,6 +23,9 @@ _MAX_COPIED = 1024
 _NAMED_SESSIONS = 10_000
 _HISTORY_IDLE = 600
 
+DETECTORS: "weakref.WeakSet[LoopDetector]" = weakref.WeakSet()
+"""Every detector that is alive."""
+
 
 class LoopDetector:
     """Raises `LoopDetectedError` when a session's calls bring nothing new. Give it to `session`.
@@ -36,6 +40,8 @@ class LoopDetector:
         self.max_repeats = settings.count("max_repeats", max_repeats)
         self.max_failures = settings.count("max_failures", max_failures)
         self.reset()
+        with LOCK:
+            DETECTORS.add(self)
 
     def reset(self) -> None:
         """Forget every session's history."""

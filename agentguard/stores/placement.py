@@ -152,7 +152,7 @@ class StatefulLayer:
             return list({cell.id: cell for cell in cells}.values())
         store = self.store(STORES.expected())
         stems = {self.stem(store, *owner) for owner in owners}
-        is_scoped = self.always_per_tool or self.per not in (None, "all", "tool")
+        is_scoped = self.always_per_tool or self.per not in (None, "all")
         keys = [key for stem in stems for key in (store.keys(stem) if is_scoped else [stem])]
         return [store.cell(self.machine, key, self.rules) for key in keys]
 

@@ -52,12 +52,13 @@ class HintCheck:
 
     def __init__(self, hint: Any) -> None:
         # In a tuple, because pydantic takes no config for a hint that is itself a model.
-        wrapped: Any = types.GenericAlias(tuple, (_digestible(hint, ()),))
+        wrapped: Any = types.GenericAlias(tuple, (digestible(hint),))
         self._adapter: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(wrapped, config=CONFIG)
         schema: Any = self._adapter.core_schema
         self.strict_schema: Any = None
         """A strict core schema, if whatever passes it needs no further look."""
-        if schema["type"] == "tuple" and _only_checks(schema):
+        self._only_checks = all(map(_only_checks, _nodes(schema)))
+        if self._only_checks and not any(map(_has_blind_spot, _nodes(schema))):
             self.strict_schema = schema["items_schema"][0]
 
     @functools.cached_property
@@ -73,11 +74,11 @@ class HintCheck:
         validated, faults = self._validate(value, strict=True)
         if not faults and self.strict_schema is not None:
             return value, []
-        repair = Repair(mend=mend and bool(faults))
+        repair = Repair(mend=mend and bool(faults), refuse_text=not mend and bool(faults))
         mended = repair.value(value, self.shape)
         if faults:
             validated, faults = self._validate(mended, strict=None)
-        elif _is_unchanged(value, validated):
+        elif self._only_checks or _is_unchanged(value, validated):
             validated = value
         if faults or repair.faults:
             return value, problems_of(name, mended, self.shape, [*repair.faults, *faults])
@@ -127,17 +128,15 @@ def _is_unchanged(value: Any, validated: Any) -> bool:
     return False
 
 
-def _only_checks(schema: Any) -> bool:
-    for node in _nodes(schema):
-        kind = node["type"]
-        if kind not in _ONLY_CHECKING or any(node.get(option) for option in _CHANGING_OPTIONS):
-            return False
-        # Pydantic takes True for Literal[1], and a TypedDict brings a config that allows NaN.
-        if kind == "literal" and not all(isinstance(item, str) for item in node["expected"]):
-            return False
-        if kind == "typed-dict" and any(inner["type"] == "float" for inner in _nodes(node)):
-            return False
-    return True
+def _only_checks(node: dict[str, Any]) -> bool:
+    return node["type"] in _ONLY_CHECKING and not any(map(node.get, _CHANGING_OPTIONS))
+
+
+def _has_blind_spot(node: dict[str, Any]) -> bool:
+    """Pydantic takes True for Literal[1], and a TypedDict may bring a config that allows NaN."""
+    if node["type"] == "literal":
+        return not all(isinstance(item, str) for item in node["expected"])
+    return node["type"] == "typed-dict" and any(inner["type"] == "float" for inner in _nodes(node))
 
 
 def _nodes(schema: Any) -> Iterator[dict[str, Any]]:
@@ -153,7 +152,7 @@ def _nodes(schema: Any) -> Iterator[dict[str, Any]]:
             yield from _nodes(part)
 
 
-def _digestible(hint: Any, around: tuple[Any, ...]) -> Any:
+def digestible(hint: Any, around: tuple[Any, ...] = ()) -> Any:
     """Rewrite the hints that are common in tools, but that pydantic turns down."""
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     cls = origin or hint
@@ -164,12 +163,12 @@ def _digestible(hint: Any, around: tuple[Any, ...]) -> Any:
             return dict
         fields = {
             name: (typing.Required if name in hint.__required_keys__ else typing.NotRequired)[
-                _digestible(field, (*around, hint))
+                digestible(field, (*around, hint))
             ]
             for name, field in typing.get_type_hints(hint, include_extras=True).items()
         }
         return typing.cast(Any, typing_extensions.TypedDict)(hint.__name__, fields)
-    rewritten = tuple(_digestible(argument, around) for argument in arguments)
+    rewritten = tuple(digestible(argument, around) for argument in arguments)
     if all(map(operator.is_, rewritten, arguments)):
         return hint
     if origin is types.UnionType:

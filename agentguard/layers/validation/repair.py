@@ -19,6 +19,7 @@ _NUMBER = re.compile(
 )
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
 _NUMERIC = frozenset({"integer", "number"})
+_NEVER_TEXT = _NUMERIC | {"boolean", "null"}
 
 
 class Repair:
@@ -28,9 +29,11 @@ class Repair:
 
     Args:
         mend: If False, only look for those faults.
+        refuse_text: Also find text where none belongs, which a lenient validator would convert.
     """
 
-    def __init__(self, *, mend: bool = True) -> None:
+    def __init__(self, *, mend: bool = True, refuse_text: bool = False) -> None:
+        self._refuse_text = refuse_text
         self._mend = mend
         self.faults: list[Fault] = []
 
@@ -43,6 +46,8 @@ class Repair:
             return value
         if self._mend and isinstance(value, str):
             value = _read_text(value, shape)
+        elif self._refuse_text and isinstance(value, str) and shape.types <= _NEVER_TEXT:
+            self.faults.append(Fault(path))
         if isinstance(value, dict):
             return self._members(value, shape, path) if "object" in shape.types else value
         if isinstance(value, list | tuple | set | frozenset):

@@ -1,0 +1,57 @@
+"""What an integration needs when its framework decides things before it calls the tool."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+from agentguard.agent.reading import read_arguments
+from agentguard.core.call import new_call
+from agentguard.core.errors import ValidationError
+from agentguard.core.events import report_error
+from agentguard.core.tool import Tool
+from agentguard.decorator import guarded
+from agentguard.layers.validation import ValidateBySchema
+
+
+def argument_checker(name: str, schema: Mapping[str, Any]) -> Callable[[Any], dict[str, Any]]:
+    """Return `check(arguments)`, which repairs a model's arguments before a framework sees them.
+
+    `check` takes a dict or the model's text, and returns the arguments by name. It raises
+    `ValidationError`, which counts as a refused call of the tool.
+    """
+    tool = Tool(lambda **arguments: None, name)
+    validation = ValidateBySchema(tool, schema)
+
+    def check(sent: Any) -> dict[str, Any]:
+        call = new_call(tool, (), {})
+        try:
+            call.kwargs = read_arguments(name, sent)
+            validation.examine(call)
+        except ValidationError as error:
+            tool.tally.calls += 1
+            report_error(call, error)
+            raise
+        return call.kwargs
+
+    return check
+
+
+def approval_check(function: Callable[..., Any]) -> Callable[..., Awaitable[bool]] | None:
+    """Return `await check(*args, **kwargs)`, which says whether that call needs approval.
+
+    Nothing runs and nothing is issued. `check` raises `ValidationError` for bad arguments. This
+    returns None for a function that never raises `ApprovalRequired` itself.
+    """
+    if (record := guarded(function)) is None:
+        return None
+    tool = record.tool
+    approval = {**tool.inherited, **tool.own}.get("approval")
+    if approval is None or approval.approver is not None:
+        return None
+    receiver = () if function is record.wrapper else (function.__self__,)  # type: ignore[attr-defined]
+
+    async def check(*args: Any, **kwargs: Any) -> bool:
+        call = new_call(tool, (*receiver, *args), kwargs)
+        tool.check_arguments(call)
+        return bool(await approval.is_needed(call))
+
+    return check
