@@ -1,0 +1,121 @@
+"""L1."""
+
+import asyncio
+
+import pytest
+
+from agentguard import RateLimiter, RateLimitError, guard, session
+from tests.support.kinds import Script, attempt, together
+
+
+def admitted(tool, tries=100):
+    return sum(not isinstance(attempt(tool), RateLimitError) for _ in range(tries))
+
+
+@pytest.mark.parametrize("rate", [{"calls_per_second": 3}, {"calls_per_hour": 7, "burst": 1}])
+def test_after_sleeping_for_retry_after_a_lone_caller_succeeds(kind, clock, rate):
+    tool = kind.guard(Script("ran"), rate_limit=RateLimiter(**rate))
+    admitted(tool, 3)
+    for _ in range(5):
+        wait = attempt(tool).retry_after
+        clock.advance(wait - 0.002)
+        assert isinstance(attempt(tool), RateLimitError)
+        clock.advance(0.002)
+        assert tool() == "ran"
+
+
+@pytest.mark.parametrize(
+    ("settings", "at_once"),
+    [
+        ({"calls_per_minute": 30}, 30),
+        ({"calls_per_minute": 30, "burst": 5}, 5),
+        ({"calls_per_second": 0.1}, 1),
+        ({"calls_per_second": 2, "calls_per_minute": 30, "burst": 10}, 10),
+        ({"calls_per_second": 50, "calls_per_hour": 4}, 4),
+    ],
+)
+def test_a_bucket_holds_its_periods_count_or_the_burst(clock, settings, at_once):
+    limiter = RateLimiter(**settings)
+    tool = guard(lambda: 1, rate_limit=limiter)
+    assert admitted(tool) == at_once
+    clock.advance(10**6)
+    assert admitted(tool) == at_once
+    limiter.reset()
+    assert admitted(tool) == at_once
+
+
+def test_a_call_that_one_rate_refuses_takes_nothing_from_the_others(clock):
+    tool = guard(lambda: 1, rate_limit=RateLimiter(calls_per_second=1, calls_per_hour=3))
+    assert [(admitted(tool), clock.advance(1))[0] for _ in range(5)] == [1, 1, 1, 0, 0]
+
+
+def test_threads_and_event_loops_together_get_no_more_than_the_burst(clock):
+    limiter = RateLimiter(calls_per_minute=100)
+    script = Script("ran")
+    plain = guard(script.body, rate_limit=limiter)
+
+    @guard(rate_limit=limiter)
+    async def coroutine():
+        return script.body()
+
+    together(32, lambda: [(attempt(plain), attempt(asyncio.run, coroutine())) for _ in range(5)])
+    assert script.calls == 100
+
+
+def test_waits_up_to_max_wait_and_refuses_at_once_beyond_it(kind, clock):
+    patient = kind.guard(Script(1), rate_limit=RateLimiter(calls_per_second=0.5, max_wait=2))
+    assert (admitted(patient, 4), clock.elapsed) == (4, 6)
+    hasty = kind.guard(Script(1), rate_limit=RateLimiter(calls_per_second=0.5, max_wait=1.9))
+    assert (admitted(hasty, 4), clock.elapsed) == (1, 6)
+
+
+def test_does_not_wait_past_the_deadline(kind, clock):
+    tool = kind.guard(
+        Script(1), rate_limit=RateLimiter(calls_per_minute=1, max_wait=99), deadline=30
+    )
+    tool()
+    assert (attempt(tool).retry_after, clock.sleeps) == (60, [])
+
+
+async def test_waiters_are_served_in_order_and_a_cancelled_one_gives_its_place_back(clock):
+    served = []
+
+    @guard(rate_limit=RateLimiter(calls_per_minute=1, max_wait=3600))
+    async def tool(number):
+        served.append((number, clock.elapsed))
+
+    tasks = [asyncio.create_task(tool(number)) for number in range(5)]
+    await asyncio.sleep(0)
+    tasks[2].cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+    assert served == [(0, 0), (1, 60), (3, 120), (4, 180)]
+
+
+async def test_a_caller_whose_turn_would_come_too_late_is_refused_on_arrival(clock):
+    @guard(rate_limit=RateLimiter(calls_per_minute=1, max_wait=130))
+    async def tool():
+        return "ran"
+
+    *served, refused = await asyncio.gather(*(tool() for _ in range(4)), return_exceptions=True)
+    assert (served, refused.retry_after) == (["ran"] * 3, 180)
+
+
+def test_every_attempt_takes_a_token(kind, clock):
+    script = Script(OSError())
+    error = attempt(kind.guard(script, rate_limit=RateLimiter(calls_per_hour=5), max_retries=19))
+    assert (script.calls, type(error), type(error.__cause__)) == (5, RateLimitError, OSError)
+
+
+async def test_each_scope_has_its_own_bucket(clock):
+    async def by_argument(call):
+        return call.arguments["user"]
+
+    async def body(user): ...
+
+    for per in ("session", "tenant", by_argument):
+        tool = guard(body, rate_limit=RateLimiter(calls_per_hour=1, per=per))
+        for user in ("a", "b"):
+            with session(user, tenant=user):
+                await tool(user)
+                with pytest.raises(RateLimitError):
+                    await tool(user)
