@@ -1,12 +1,15 @@
 """Which store is in force, and opening one from a URL."""
 
 import os
-from typing import Any
+import weakref
+from typing import TYPE_CHECKING, Any
 
-from agentguard.core import settings
 from agentguard.core.locking import LOCK
 from agentguard.stores.base import Store
 from agentguard.stores.memory import MemoryStore
+
+if TYPE_CHECKING:
+    from agentguard.stores.urls import Address
 
 ENVIRONMENT_VARIABLE = "AGENTGUARD_STORE"
 MEMORY = "memory://"
@@ -24,6 +27,7 @@ class Registry:
         self.memory = MemoryStore()
         self.version = 0
         self.chosen: Store | None = None
+        self._shared: weakref.WeakValueDictionary[Address, Store] = weakref.WeakValueDictionary()
 
     def default(self) -> Store:
         """Return the store in force. The environment is read at the first call that needs one."""
@@ -41,12 +45,31 @@ class Registry:
         return self.open(os.environ.get(ENVIRONMENT_VARIABLE, "").strip() or MEMORY)
 
     def open(self, target: Any) -> Store:
-        """Return the store for a URL or a Redis client. This does no I/O."""
+        """Return the store for a URL or a Redis client, the same each time. This does no I/O."""
         if isinstance(target, Store):
             return target
-        if target in (MEMORY, "memory"):
+        if isinstance(target, str) and target.strip().lower() in (MEMORY, "memory"):
             return self.memory
-        raise settings.invalid("store", f"'{MEMORY}'", type(target))
+        from agentguard.stores.urls import address_of
+
+        address = address_of(target)
+        if (store := self._shared.get(address)) is None:
+            store = _new_store(address)
+            with LOCK:
+                store = self._shared.setdefault(address, store)
+        return store
+
+
+def _new_store(address: "Address") -> Store:
+    from agentguard.stores.shared import SharedStore
+
+    if address.kind == "sqlite":
+        from agentguard.stores.sqlite import SqliteTransport
+
+        return SharedStore(SqliteTransport(address.place, address.timeout), address.lease)
+    from agentguard.stores.redis.transport import RedisTransport
+
+    return SharedStore(RedisTransport(address), address.lease)
 
 
 STORES = Registry()

@@ -1,0 +1,120 @@
+"""Sends commands in order and in batches, and sees that none is applied twice.
+
+One batch is out at a time. If its reply is lost, nothing else is sent until the store has said
+whether it ran.
+"""
+
+import collections
+import math
+from time import monotonic
+from typing import Any, NamedTuple
+
+from agentguard.core.errors import ConfigurationError
+from agentguard.stores.commands import Command, Outage, wake_callers
+from agentguard.stores.transport import RECALL_LIMIT, Transport
+
+GRACE = 0.1
+"""Seconds that a caller waits for a store that has just failed, or when its own time is up."""
+
+_BATCH_SIZE = 64
+_RECENT = 5.0
+
+
+class _Batch(NamedTuple):
+    number: int
+    commands: list[Command]
+    requests: list[Any]
+    sent_at: float
+
+
+class Outbox:
+    """Any thread may add to the queues. Only one at a time may call `attempt`.
+
+    Attributes:
+        fresh: Commands whose callers are waiting.
+        overdue: Commands that go first: those that an outage held up, and undos.
+        failures: How many attempts in a row have failed.
+    """
+
+    def __init__(self, transport: Transport) -> None:
+        self.fresh: collections.deque[Command] = collections.deque()
+        self.overdue: collections.deque[Command] = collections.deque()
+        self.failures = 0
+        self._transport = transport
+        self._batches = 0
+        self._in_doubt: _Batch | None = None
+        self._failed_at = -math.inf
+        self._stalls_at: float | None = None
+
+    def __len__(self) -> int:
+        batch = self._in_doubt
+        return len(self.fresh) + len(self.overdue) + (len(batch.commands) if batch else 0)
+
+    def patience(self) -> float:
+        """Return for how much longer an answer is worth waiting for.
+
+        It runs from the start of the attempt under way, so a long queue that moves is no outage.
+        """
+        stalls_at, now = self._stalls_at, monotonic()
+        return self._allowance(now) if stalls_at is None else stalls_at - now
+
+    def attempt(self) -> None:
+        """Send one batch, or tell the waiting callers why that failed."""
+        began = monotonic()
+        self._stalls_at = began + self._allowance(began)
+        try:
+            if not self._transport.is_connected:
+                self._transport.connect()
+            if self._in_doubt is not None:
+                self._resolve(self._in_doubt)
+            self._send(began)
+            self.failures, self._failed_at = 0, -math.inf
+        except ConfigurationError as error:
+            self.failures += 1
+            self._fail(error)
+        except Exception as error:
+            self.failures += 1
+            # A connection that was closed while idle fails at once, and is worth a second try.
+            if self.failures > 1 or monotonic() - began > self._transport.timeout / 2:
+                self._failed_at = monotonic()
+                self._fail(Outage(self._transport.explain(error)))
+        finally:
+            self._stalls_at = None
+
+    def _allowance(self, now: float) -> float:
+        return GRACE if now < self._failed_at + _RECENT else self._transport.timeout + GRACE
+
+    def _send(self, now: float) -> None:
+        commands: list[Command] = []
+        for queue in (self.overdue, self.fresh):
+            while queue and len(commands) < _BATCH_SIZE:
+                if (command := queue.popleft()).is_wanted:
+                    commands.append(command)
+        if commands:
+            self._batches += 1
+            requests = [command.request for command in commands]
+            self._in_doubt = _Batch(self._batches, commands, requests, now)
+            self._finish(commands, self._transport.send(self._batches, requests))
+
+    def _resolve(self, batch: _Batch) -> None:
+        replies = self._transport.recall(batch.number, batch.requests)
+        if replies is not None:
+            self._finish(batch.commands, replies)
+            return
+        self._in_doubt = None
+        if monotonic() - batch.sent_at < RECALL_LIMIT:
+            self.overdue.extendleft(reversed(batch.commands))
+
+    def _finish(self, commands: list[Command], replies: list[Any]) -> None:
+        for command, reply in zip(commands, replies, strict=True):
+            command.finish(reply)
+        self._in_doubt = None
+        wake_callers(commands)
+
+    def _fail(self, error: Exception) -> None:
+        waiting = [self.fresh.popleft() for _ in range(len(self.fresh))]
+        self.overdue.extend(command for command in waiting if command.must_arrive)
+        waiting += self._in_doubt.commands if self._in_doubt else ()
+        for command in waiting:
+            command.error = error
+        wake_callers(waiting)

@@ -1,0 +1,41 @@
+"""Puts the Lua files together as the one script that Redis runs."""
+
+import functools
+from importlib import resources
+
+from agentguard.algorithms.buckets import SLACK, Buckets
+from agentguard.algorithms.circuit import Circuit
+from agentguard.algorithms.claim import KEEP_UNKNOWN, Claim
+from agentguard.algorithms.grants import Grants
+from agentguard.algorithms.ledger import UNLIMITED, Ledger
+from agentguard.algorithms.machine import DAY, FOREVER
+from agentguard.algorithms.slots import Slots
+from agentguard.stores.redis.wire import LIMB, to_limbs
+from agentguard.stores.transport import FORMAT, RECALL_LIMIT
+
+_CONSTANTS = {
+    "DAY": DAY,
+    "FOREVER": FOREVER,
+    "FORMAT": FORMAT,
+    "KEEP_UNKNOWN": KEEP_UNKNOWN,
+    "LIMB": LIMB,
+    "MACHINES": "{}",
+    "NEVER": 2**53 // 1000,  # Later than this, a time in milliseconds is no longer exact.
+    "NULL": "cjson.null",
+    "RECEIPT_SECONDS": f"'{RECALL_LIMIT + 60:.0f}'",
+    "SLACK": SLACK,
+    "UNLIMITED": str(to_limbs(UNLIMITED)).replace("[", "{").replace("]", "}"),
+}
+
+
+@functools.cache
+def source() -> str:
+    parts = [f"local {name} = {value}" for name, value in _CONSTANTS.items()]
+    for machine in (Buckets, Circuit, Claim, Grants, Ledger, Slots):
+        # In a function, so that a batch pays only for the machines that it uses.
+        parts.append(f"function MACHINES.{machine.kind}()\n{_read(machine.__name__.lower())}end")
+    return "\n".join([*parts, _read("batch")])
+
+
+def _read(name: str) -> str:
+    return resources.files(__package__).joinpath(f"{name}.lua").read_text("utf-8")

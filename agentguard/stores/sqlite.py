@@ -1,0 +1,238 @@
+"""State in a SQLite file, for the processes of one machine. The machines run in a transaction."""
+
+import contextlib
+import json
+import os
+import random
+import sqlite3
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+from agentguard.algorithms.machine import Machine
+from agentguard.core import clock
+from agentguard.core.errors import ConfigurationError
+from agentguard.stores.base import Operation
+from agentguard.stores.stand_in import StandIn
+from agentguard.stores.transport import FORMAT, Target, Transport
+
+APPLICATION_ID = int.from_bytes(b"AgGd")
+
+_SCHEMA = (
+    "CREATE TABLE states (key TEXT PRIMARY KEY, expires REAL NOT NULL, state TEXT NOT NULL)",
+    "CREATE INDEX states_by_expiry ON states (expires)",
+    f"PRAGMA application_id = {APPLICATION_ID}",
+    f"PRAGMA user_version = {FORMAT}",
+)
+_IDENTITY = """SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master)
+    FROM pragma_application_id, pragma_user_version"""
+_LOAD = "SELECT state FROM states WHERE key = ? AND expires > ?"
+_SAVE = """INSERT INTO states VALUES (?, ?, ?)
+    ON CONFLICT (key) DO UPDATE SET expires = excluded.expires, state = excluded.state"""
+_DELETE = "DELETE FROM states WHERE key = ?"
+# Each new state clears away more than one old one, so the file never needs a long sweep.
+_SWEEP = "DELETE FROM states WHERE rowid IN (SELECT rowid FROM states WHERE expires <= ? LIMIT 8)"
+_KEYS = "SELECT key FROM states WHERE key >= ?1 AND key < ?1 || x'ff' AND expires > ?2 ORDER BY key"
+
+_BUSY = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL)
+_Request: TypeAlias = tuple[Target, Operation[Any], Any]
+_Value = TypeVar("_Value")
+_TRANSPORTS: "weakref.WeakSet[SqliteTransport]" = weakref.WeakSet()
+_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_jitter = random.SystemRandom()
+
+
+class SqliteTransport(Transport):
+    _database: sqlite3.Connection | None
+    _is_durable: bool | None
+    _committed: tuple[int, list[Any]] | None
+
+    def __init__(self, path: str, timeout: float) -> None:
+        self.label = path
+        self.timeout = timeout
+        self._path = path
+        self.start_afresh()
+        _TRANSPORTS.add(self)
+
+    def prepare(self, target: Target, operation: Operation[Any], argument: Any) -> _Request:
+        return target, operation, argument
+
+    def connect(self) -> None:
+        self._when_free(lambda database, is_retry: None)
+
+    def send(self, number: int, requests: Sequence[_Request]) -> list[Any]:
+        # Spend and side effects must outlast a power cut. Breakers and limiters need not.
+        is_durable = not all(StandIn.keeps(target.machine.kind) for target, _, _ in requests)
+
+        def run(database: sqlite3.Connection, is_retry: bool) -> list[Any]:
+            if is_durable != self._is_durable:
+                database.execute(f"PRAGMA synchronous = {'FULL' if is_durable else 'NORMAL'}")
+                self._is_durable = is_durable
+            # At first without the write lock, which a closed breaker or a refusal never needs.
+            with self._transaction(database, lock=is_retry):
+                if (version := database.execute("PRAGMA user_version").fetchone()[0]) != FORMAT:
+                    raise self.too_new(version)
+                now = clock.wall()
+                replies = [self._run(database, now, *request) for request in requests]
+                self._committed = number, replies
+            return replies
+
+        return self._when_free(run)
+
+    def recall(self, number: int, requests: Sequence[_Request]) -> list[Any] | None:
+        return self._committed[1] if self._committed and self._committed[0] == number else None
+
+    def keys(self, prefix: str) -> list[str]:
+        return self._when_free(
+            lambda database, _: [key for (key,) in database.execute(_KEYS, (prefix, clock.wall()))]
+        )
+
+    def close(self) -> None:
+        with self.lock:
+            database, self._database, self.is_connected = self._database, None, False
+            if database is not None:
+                database.close()
+
+    def start_afresh(self) -> None:
+        self.lock = threading.RLock()
+        self._database = self._is_durable = self._committed = None
+        self.is_connected = False
+
+    def explain(self, error: Exception) -> str:
+        if not os.path.isdir(os.path.dirname(self._path)):
+            return "its folder does not exist"
+        return super().explain(error)
+
+    def _when_free(self, work: Callable[[sqlite3.Connection, bool], _Value]) -> _Value:
+        """SQLite's own waiting backs off so far that busy writers starve one who has waited."""
+        gives_up_at, is_retry = time.monotonic() + self.timeout, False
+        while True:
+            try:
+                with self.lock:
+                    return work(self._database or self._open(), is_retry)
+            except sqlite3.Error as error:
+                if getattr(error, "sqlite_errorcode", 0) & 0xFF not in _BUSY:
+                    self.close()
+                    raise
+                if time.monotonic() >= gives_up_at:
+                    raise
+            time.sleep(_jitter.uniform(0.0002, 0.004))
+            is_retry = True
+
+    def _open(self) -> sqlite3.Connection:
+        database = sqlite3.connect(self._path, 0, isolation_level=None, check_same_thread=False)
+        try:
+            if self._is_blank(database):
+                with self._transaction(database, lock=True):
+                    for statement in _SCHEMA if self._is_blank(database) else ():
+                        database.execute(statement)
+            database.execute("PRAGMA journal_mode = WAL").fetchone()
+        except BaseException:
+            database.close()
+            raise
+        self._database, self._is_durable, self.is_connected = database, None, True
+        return database
+
+    def _is_blank(self, database: sqlite3.Connection) -> bool:
+        """Refuse a file that is neither blank nor ours, before anything is written to it."""
+        try:
+            application, version, objects = database.execute(_IDENTITY).fetchone()
+        except sqlite3.DatabaseError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_NOTADB:
+                raise
+        else:
+            if application == APPLICATION_ID and version > FORMAT:
+                raise self.too_new(version)
+            if (application, version) == (APPLICATION_ID, FORMAT):
+                return False
+            if not (application or version or objects):
+                return True
+        raise ConfigurationError(
+            f"{self.label} is not an agentguard store, so it is left as it is; "
+            "give the store a file of its own"
+        )
+
+    @contextlib.contextmanager
+    def _transaction(self, database: sqlite3.Connection, *, lock: bool) -> Iterator[None]:
+        try:
+            database.execute("BEGIN IMMEDIATE" if lock else "BEGIN")
+            try:
+                yield
+                database.commit()
+            except sqlite3.Error:  # After some errors SQLite has rolled back by itself.
+                self._committed = None
+                raise
+        finally:
+            if database.in_transaction:
+                self._committed = None
+                database.rollback()
+
+    def _run(
+        self,
+        database: sqlite3.Connection,
+        now: float,
+        target: Target,
+        operation: Operation[Any],
+        argument: Any,
+    ) -> Any:
+        rows = [database.execute(_LOAD, (key, now)).fetchone() for key, _ in target.members]
+        try:
+            books = [
+                (self._state(target.machine, key, row), rules)
+                for (key, rules), row in zip(target.members, rows, strict=True)
+            ]
+            subject, rules = (books, None) if target.is_group else books[0]
+            reply = operation(subject, now, rules, argument)
+            changes = [
+                (key, state.keep_until(now, rules), text, row is None)
+                for (key, _), (state, rules), row in zip(target.members, books, rows, strict=True)
+                if (text := _text_of(state)) != (row[0] if row else _text_of(target.machine()))
+            ]
+        except Exception as error:  # It must not fail the others in its batch.
+            return error
+        for key, expires, text, is_new in changes:
+            if is_new:
+                database.execute(_SWEEP, (now,))
+            if expires > now:
+                database.execute(_SAVE, (key, expires, text))
+            else:
+                database.execute(_DELETE, (key,))
+        return reply
+
+    def _state(self, machine: type[Machine], key: str, row: tuple[str] | None) -> Machine:
+        try:
+            return machine(**json.loads(row[0])) if row else machine()
+        except (TypeError, ValueError):
+            raise self.unreadable(key) from None
+
+
+def _text_of(state: Any) -> str:
+    return _to_json({name: getattr(state, name) for name in state.__slots__})
+
+
+_held_for_fork: list[SqliteTransport] = []
+
+
+def _close_before_fork() -> None:
+    """A child that inherits a connection believes it holds the parent's locks, and loses writes."""
+    for transport in sorted(_TRANSPORTS, key=id):
+        transport.lock.acquire()
+        _held_for_fork.append(transport)
+        transport.close()
+
+
+def _carry_on_after_fork() -> None:
+    held = _held_for_fork.copy()
+    _held_for_fork.clear()
+    for transport in held:
+        transport.lock.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_close_before_fork,
+        after_in_parent=_carry_on_after_fork,
+        after_in_child=_held_for_fork.clear,
+    )

@@ -1,0 +1,85 @@
+"""What a shared store needs from a database: to run a batch of operations, at most once."""
+
+from collections.abc import Sequence
+from typing import Any, Final, NamedTuple
+
+from agentguard.algorithms.machine import DAY, Machine
+from agentguard.core.errors import ConfigurationError
+from agentguard.core.redaction import printable
+from agentguard.stores.base import Operation
+
+FORMAT: Final = 1
+"""The version of what is stored. Raise it with any change that an older reader would misread."""
+
+RECALL_LIMIT: Final = DAY
+"""For how many seconds a transport can tell whether a batch ran."""
+
+
+class Target(NamedTuple):
+    """The states that an operation works on, as pairs of a key and its rules."""
+
+    machine: type[Machine]
+    members: tuple[tuple[str, Any], ...]
+    is_group: bool = False
+
+
+def peek(state: Machine, now: float, rules: Any, _: None = None) -> tuple[Any, float]:
+    """The operation, of every machine, that returns its state and the store's time."""
+    return state, now
+
+
+class Transport:
+    """One connection to a database. Only `keys` is called by several threads at once.
+
+    A `ConfigurationError` says that the database is not ours to use. Any other error is an outage.
+
+    Attributes:
+        label: Names the database in messages, without any password.
+        timeout: Seconds after which a wait for the database fails.
+        is_connected: Whether `connect` has nothing to do.
+    """
+
+    label: str
+    timeout: float
+    is_connected = False
+
+    def prepare(self, target: Target, operation: Operation[Any], argument: Any) -> Any:
+        """Return the request for an operation, in the form that `send` takes. It does no I/O."""
+        raise NotImplementedError
+
+    def connect(self) -> None:
+        raise NotImplementedError
+
+    def send(self, number: int, requests: Sequence[Any]) -> list[Any]:
+        """Run the requests in order, atomically. Return each one's reply, or its own error."""
+        raise NotImplementedError
+
+    def recall(self, number: int, requests: Sequence[Any]) -> list[Any] | None:
+        """Return the last batch's replies, or None if it changed nothing and now never will."""
+        raise NotImplementedError
+
+    def keys(self, prefix: str) -> list[str]:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+    def start_afresh(self) -> None:
+        """Let go of what belongs to the parent, in a forked child."""
+        raise NotImplementedError
+
+    def explain(self, error: Exception) -> str:
+        """Return why the database did not answer, fit for a message."""
+        return printable(str(error).rstrip(".") or type(error).__name__)
+
+    def too_new(self, version: int) -> ConfigurationError:
+        return ConfigurationError(
+            f"the store at {self.label} is in format {version}, and this agentguard reads only "
+            f"format {FORMAT}; upgrade agentguard, or use another store"
+        )
+
+    def unreadable(self, key: str) -> ConfigurationError:
+        return ConfigurationError(
+            f"the store at {self.label} holds something other than agentguard's state under "
+            f"'{printable(key)}'; remove it, or use another store"
+        )
