@@ -82,7 +82,7 @@ class LLMCost(Price):
 
     async def quote(self, call: ToolCall) -> Quote:
         request, arguments = await self._describe(call)
-        tariff = self._prices.find(call.tool_name, request.model, request.provider)
+        tariff = self._tariff_for(call, request)
         try:
             survey = Survey(request.prompt)
         except RecursionError:
@@ -127,13 +127,23 @@ class LLMCost(Price):
         # What the response says of the service wins over what was asked for.
         return _amounts(tariff.charge(used._replace(service=service + used.service)), used.tokens)
 
+    def _tariff_for(self, call: ToolCall, request: ModelRequest) -> Tariff:
+        """Raises `ConfigurationError` if the model's price is unknown, and only then."""
+        return self._prices.find(call.tool_name, request.model, request.provider)
+
     async def _describe(self, call: ToolCall) -> tuple[ModelRequest, dict[str, Any]]:
         """Return the request, and the SDK's arguments as far as they are known."""
         target = requests.target_of(call.tool)
         describe = self._request or getattr(target, "model_request", None)
         if describe is None:
             arguments = requests.arguments_of(call)
-            return requests.request_of(call, arguments), arguments
+            if "model" not in arguments:
+                raise ConfigurationError(
+                    f"LLMCost cannot price '{call.tool_name}', which was called without model=; "
+                    "pass it, or describe the call with LLMCost(request=...)"
+                )
+            requests.require_checkable(call, arguments)
+            return requests.request_to(target, arguments), arguments
         role = "LLMCost(request=)" if self._request else "model_request"
         request = await consult(call, role, describe, call)
         if not isinstance(request, ModelRequest):
@@ -158,7 +168,7 @@ class LLMCost(Price):
             if error is None:
                 raise
             return None  # A rejected result may well be unreadable, and has its own error.
-        return None if tokens is None else Consumption(tokens)
+        return None if tokens is None else Consumption.of(tokens)
 
 
 class _Follow:

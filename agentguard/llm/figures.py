@@ -1,6 +1,6 @@
 """What `LLMCost` needs to know of a call, whatever shape the call has."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from agentguard.core import settings
@@ -52,11 +52,11 @@ class TokenUsage:
     output_tokens: int
     cache_read_tokens: int = 0
     cache_write_tokens: int = 0
+    _itemised: "Consumption | None" = field(default=None, kw_only=True, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        for figure in fields(self):
-            count = settings.count(figure.name, getattr(self, figure.name), minimum=0)
-            object.__setattr__(self, figure.name, count)
+        for name in self.__match_args__:
+            object.__setattr__(self, name, settings.count(name, getattr(self, name), minimum=0))
         if self.cache_read_tokens + self.cache_write_tokens > self.input_tokens:
             raise ConfigurationError(
                 "input_tokens must include cache_read_tokens and cache_write_tokens"
@@ -73,6 +73,14 @@ class Consumption(NamedTuple):
     """The class of service, such as `("service_tier", "priority")`."""
     model: str | None = None
     """The model that answered, if the response names it."""
+
+    @classmethod
+    def of(cls, tokens: TokenUsage) -> "Consumption":
+        return tokens._itemised or cls(tokens)
+
+    def as_usage(self) -> TokenUsage:
+        """Return the tokens, in a form from which `of` gets all of this back."""
+        return replace(self.tokens, _itemised=self)
 
 
 def read(owner: Any, *path: str) -> Any:

@@ -93,6 +93,9 @@ class _OwnRates(NamedTuple):
         return self
 
 
+NO_CHARGE: Tariff = _OwnRates(0, 0, 0, 0, 0)
+
+
 def _own_rates(model: str, given: Any) -> _OwnRates:
     owner = f"prices[{model!r}]"
     if given == 0 and given is not False:

@@ -8,6 +8,7 @@ from typing import Any
 from agentguard.core.call import ToolCall
 from agentguard.core.errors import ConfigurationError
 from agentguard.core.tool import Tool
+from agentguard.layers.validation import OutputValidators
 from agentguard.llm.figures import ModelRequest, read
 
 _CAPS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
@@ -48,23 +49,36 @@ def arguments_of(call: ToolCall) -> dict[str, Any]:
         arguments = {**getattr(call.tool.function, "keywords", {}), **call.inputs}
     except TypeError as error:
         raise ConfigurationError(f"'{call.tool_name}' was called wrongly: {error}") from None
-    if isinstance(extra_body := arguments.get("extra_body"), Mapping):
-        arguments.update(extra_body)
-    return {name: value for name, value in arguments.items() if not _is_omitted(value)}
+    return _as_sent(arguments)
 
 
-def request_of(call: ToolCall, arguments: dict[str, Any]) -> ModelRequest:
-    if not isinstance(model := arguments.get("model"), str):
-        raise ConfigurationError(
-            f"LLMCost cannot price '{call.tool_name}', which was called without model=; pass "
-            "it, or describe the call with LLMCost(request=...)"
-        )
-    target = target_of(call.tool)
-    url = read(inspect.unwrap(target, stop=inspect.ismethod), "__self__", "_client", "base_url")
+def request_to(method: Any, keywords: Mapping[str, Any]) -> ModelRequest:
+    """Describe the request that an SDK's `create` method would make with these keywords."""
+    arguments = _as_sent(keywords)
+    url = read(inspect.unwrap(method, stop=inspect.ismethod), "__self__", "_client", "base_url")
     prompt = {name: arguments[name] for name in arguments if name not in _NOT_READ_BY_THE_MODEL}
-    is_embedding = _module_of(target).startswith("openai.resources.embeddings")
+    is_embedding = _module_of(method).startswith("openai.resources.embeddings")
     cap = 0 if is_embedding else _output_cap(arguments)
-    return ModelRequest(model, prompt, cap, None if url is None else str(url))
+    return ModelRequest(arguments["model"], prompt, cap, None if url is None else str(url))
+
+
+def _as_sent(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    extra_body = keywords.get("extra_body")
+    merged = {**keywords, **extra_body} if isinstance(extra_body, Mapping) else keywords
+    return {name: value for name, value in merged.items() if not _is_omitted(value)}
+
+
+def require_checkable(call: ToolCall, arguments: Mapping[str, Any]) -> None:
+    """Refuse to open a stream under an option that needs the whole result."""
+    tool = call.tool
+    if tool.is_stream or arguments.get("stream") is not True:
+        return
+    is_validated = any(isinstance(check, OutputValidators) for check in tool.result_checks)
+    if tool.at_most_once or is_validated:
+        raise ConfigurationError(
+            f"'{tool.name}' has {'at_most_once' if tool.at_most_once else 'output_validators'}, "
+            "which needs the whole response, so it cannot be called with stream=True"
+        )
 
 
 def cap_parameter(call: ToolCall, arguments: Mapping[str, Any]) -> str:
@@ -90,6 +104,8 @@ def asking_for_usage(call: ToolCall) -> dict[str, Any] | None:
     arguments = arguments_of(call)
     options = arguments.get("stream_options") or {}
     if not arguments.get("stream") or "include_usage" in options:
+        return None
+    if "stream_options" in arguments.get("extra_body", ()):  # It would replace ours.
         return None
     return {**call.kwargs, "stream_options": {**options, "include_usage": True}}
 

@@ -9,6 +9,12 @@ from agentguard.llm.figures import Consumption, TokenUsage, read, service_of
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed", "message_stop")
 
 
+def usage_of(response: Any) -> TokenUsage | None:
+    """Read an SDK's response for an adapter, which passes the result on as its reply's `usage`."""
+    used = consumption_of(response)
+    return None if used is None else used.as_usage()
+
+
 def consumption_of(response: Any) -> Consumption | None:
     """Return what the response says that it used, or None if it says nothing believable."""
     if read(response, "http_response", "is_closed") is True:  # From `with_raw_response`.
@@ -18,7 +24,7 @@ def consumption_of(response: Any) -> Consumption | None:
             return None
     usage = read(response, "usage")
     if isinstance(usage, TokenUsage):
-        return Consumption(usage)
+        return Consumption.of(usage)
     if usage is None:
         return None
     try:
@@ -37,14 +43,11 @@ def consumption_of(response: Any) -> Consumption | None:
 
 
 def _counts(response: Any, usage: Any) -> tuple[TokenUsage, dict[str, int]]:
-    is_chat = read(usage, "prompt_tokens") is not None
-    if is_chat or read(usage, "input_tokens_details") is not None:
-        names = ("prompt_tokens", "completion_tokens") if is_chat else _PLAIN_NAMES
-        return _openai_counts(response, usage, *names)
+    if read(usage, "prompt_tokens") is not None:
+        return _openai_counts(response, usage, "prompt_tokens", "completion_tokens")
+    if read(usage, "input_tokens_details") is not None:
+        return _openai_counts(response, usage, "input_tokens", "output_tokens")
     return _anthropic_counts(usage)
-
-
-_PLAIN_NAMES = ("input_tokens", "output_tokens")
 
 
 def _openai_counts(
