@@ -1,0 +1,169 @@
+"""The commands that inspect and repair a shared store."""
+
+import dataclasses
+import enum
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from agentguard.algorithms import claim
+from agentguard.algorithms.circuit import Circuit, CircuitRules
+from agentguard.algorithms.claim import Claim, Ending
+from agentguard.algorithms.ledger import Allowance, Ledger
+from agentguard.algorithms.machine import DAY, FOREVER
+from agentguard.cli.formats import counted, money
+from agentguard.cli.terminal import AsJson, CommandError, say, write_json, write_table
+from agentguard.core import settings
+from agentguard.core.usage import Usage
+from agentguard.stores.base import Store
+from agentguard.stores.registry import ENVIRONMENT_VARIABLE, MEMORY, STORES
+from agentguard.stores.urls import address_of
+
+Url = Annotated[
+    str,
+    typer.Option(
+        "--store",
+        envvar=ENVIRONMENT_VARIABLE,
+        metavar="URL",
+        help="The store, as given to configure(), or the path of its SQLite file.",
+        show_default=False,
+    ),
+]
+Key = Annotated[str, typer.Argument(help="As `store list` shows it.")]
+
+
+class Kind(enum.StrEnum):
+    BREAKER = "breaker"
+    BUDGET = "budget"
+    UNKNOWN = "unknown"
+
+
+def list_states(
+    url: Url = "",
+    kind: Annotated[Kind | None, typer.Option(help="Only states of this kind.")] = None,
+    match: Annotated[str, typer.Option(metavar="TEXT", help="Only keys that contain this.")] = "",
+    as_json: AsJson = False,
+) -> None:
+    """List breakers, what budgets have spent, and calls whose outcome is unknown."""
+    store = _opened(url)
+    states = [
+        {"kind": wanted.value, "key": key, **state}
+        for wanted, (machine, read) in _READERS.items()
+        if kind in (None, wanted)
+        for key in sorted(store.keys(f"{machine.kind}:"))
+        if match in key and (state := read(store, key))
+    ]
+    if as_json:
+        write_json(states)
+    elif states:
+        write_table(("kind", "key", "state"), [(s["kind"], s["key"], _told(s)) for s in states])
+    else:
+        say("The store holds no such state.")
+
+
+def reset(key: Key, url: Url = "", as_json: AsJson = False) -> None:
+    """Close a breaker, or set a budget's spend back to nothing."""
+    store = _opened(url)
+    if key.startswith(f"{Claim.kind}:"):
+        raise CommandError(
+            "a reset could repeat a side effect; use `store resolve` if the call took effect, "
+            "and `store release` if it did not"
+        )
+    machine = next((m for m in (Circuit, Ledger) if key.startswith(f"{m.kind}:")), None)
+    if machine is None or key not in store.keys(key):
+        raise CommandError(f"no breaker or budget has the key '{key}'; `store list` shows them")
+    was = (_breaker if machine is Circuit else _budget)(store, key)
+    rules = _circuit_rules(DAY) if machine is Circuit else Allowance()
+    store.cell(machine, key, rules).apply(machine.reset)
+    _confirm(as_json, {"key": key, "action": "reset", "was": was}, f"Reset {key} ({_told(was)}).")
+
+
+def resolve(
+    key: Key,
+    result: Annotated[str, typer.Option(metavar="JSON", help="What duplicates get.")] = "null",
+    ttl: Annotated[float, typer.Option(metavar="SECONDS", help="How long they do.")] = 30 * DAY,
+    url: Url = "",
+    as_json: AsJson = False,
+) -> None:
+    """Settle an unknown outcome as done, so that duplicates get a result and do not run."""
+    try:
+        value = json.loads(result)
+    except ValueError:
+        raise CommandError("""--result takes JSON, such as '{"id": 7}' or '"sent"'""") from None
+    store = _opened(url)
+    ending = Ending(None, claim.DONE, store.pack(None, value))
+    _settle(store, key, ending, settings.seconds("--ttl", ttl))
+    _confirm(as_json, {"key": key, "action": "resolve"}, f"Settled {key} as done.")
+
+
+def release(key: Key, url: Url = "", as_json: AsJson = False) -> None:
+    """Settle an unknown outcome as not done, so that the next call with its key runs."""
+    store = _opened(url)
+    _settle(store, key, Ending(None, claim.FREE), DAY)
+    _confirm(as_json, {"key": key, "action": "release"}, f"Released {key}; its next call will run.")
+
+
+def _opened(url: str) -> Store:
+    url = url.strip()
+    if url.lower() in ("", MEMORY, "memory"):
+        raise CommandError(f"name a SQLite or Redis store, with --store or {ENVIRONMENT_VARIABLE}")
+    if "://" not in url:
+        url = f"sqlite:///{url}"
+    address = address_of(url)
+    if address.kind == "sqlite":  # Opening it would make one.
+        path = Path(address.place)
+        if not (path.is_file() and path.stat().st_size):
+            raise CommandError(f"there is no store at '{path}'")
+    return STORES.open(url)
+
+
+def _settle(store: Store, key: str, ending: Ending, ttl: float) -> None:
+    is_claim = key.startswith(f"{Claim.kind}:")
+    if not (is_claim and store.cell(Claim, key, ttl).apply(Claim.end, ending)):
+        raise CommandError(f"'{key}' is no unknown outcome; `store list` shows those that are")
+
+
+def _confirm(as_json: bool, data: dict[str, Any], sentence: str) -> None:
+    if as_json:
+        write_json(data)
+    else:
+        say(sentence)
+
+
+# A store keeps states and no settings, so these read each state under rules that leave it as it is.
+def _circuit_rules(recovery_timeout: float) -> CircuitRules:
+    return CircuitRules(1, recovery_timeout, 1, None, 1, 1)
+
+
+def _breaker(store: Store, key: str) -> dict[str, Any]:
+    return {"state": store.cell(Circuit, key, _circuit_rules(FOREVER)).apply(Circuit.read)}
+
+
+def _budget(store: Store, key: str) -> dict[str, Any]:
+    usage = Usage.of(store.cell(Ledger, key, Allowance()).apply(Ledger.read))
+    return {"used": dataclasses.asdict(usage)}
+
+
+def _unknown(store: Store, key: str) -> dict[str, Any]:
+    status, call_id, result = store.cell(Claim, key, DAY).apply(Claim.read)
+    if status == claim.DONE and result is None:
+        return {"state": "ran, but its result was not kept", "call_id": call_id}
+    return {"state": "may have acted", "call_id": call_id} if status == claim.UNKNOWN else {}
+
+
+_READERS: dict[Kind, tuple[Any, Any]] = {
+    Kind.BREAKER: (Circuit, _breaker),
+    Kind.BUDGET: (Ledger, _budget),
+    Kind.UNKNOWN: (Claim, _unknown),
+}
+
+
+def _told(state: dict[str, Any]) -> str:
+    if "used" not in state:
+        return f"{state['state']}" + (f" (call {state['call_id']})" if "call_id" in state else "")
+    used = dict(state["used"])
+    parts = [money(used.pop("cost"))]
+    parts += [counted(count, name[:-1].replace("_", " ")) for name, count in used.items() if count]
+    return ", ".join(parts)

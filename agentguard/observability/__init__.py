@@ -1,0 +1,1 @@
+"""Shows what the guards did: running totals, OpenTelemetry and recorded traces."""
