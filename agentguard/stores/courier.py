@@ -7,7 +7,6 @@ also tries again after an outage and renews leases.
 import contextlib
 import math
 import queue
-import sys
 import threading
 from collections.abc import Callable
 from time import monotonic, sleep
@@ -50,7 +49,8 @@ class Courier:
         finally:
             if outbox:
                 self.ring()
-        if command.is_settled or self._is_in_the_way():
+        # The garbage collector may close a stream in the very thread that holds the line.
+        if command.is_settled or self._line_holder == threading.get_ident():
             return
         command.waiter = waiter = ThreadWaiter() if loop is None else TaskWaiter(loop)
         gives_up_at = math.inf if limit is None else monotonic() + max(limit, GRACE)
@@ -88,12 +88,6 @@ class Courier:
         self._bell.put(None)
         with self._line:
             self._transport.close()
-
-    def _is_in_the_way(self) -> bool:
-        """Whether waiting is impossible, because the garbage collector is closing the caller."""
-        return self._line_holder == threading.get_ident() or isinstance(
-            sys.exception(), GeneratorExit
-        )
 
     def _attempt(self, *, wait: bool) -> None:
         if self._line.acquire(wait):

@@ -103,7 +103,8 @@ class Outbox:
             return
         self._in_doubt = None
         if monotonic() - batch.sent_at < RECALL_LIMIT:
-            self.overdue.extendleft(reversed(batch.commands))
+            for command in reversed(batch.commands):
+                (self.overdue if command.must_arrive else self.fresh).appendleft(command)
 
     def _finish(self, commands: list[Command], replies: list[Any]) -> None:
         for command, reply in zip(commands, replies, strict=True):

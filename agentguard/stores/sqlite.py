@@ -82,6 +82,10 @@ class SqliteTransport(Transport):
         return self._when_free(run)
 
     def recall(self, number: int, requests: Sequence[_Request]) -> list[Any] | None:
+        def take_turn(database: sqlite3.Connection, is_retry: bool) -> None:
+            database.executescript("BEGIN IMMEDIATE; ROLLBACK")
+
+        self._when_free(take_turn)  # An outage is not over while the file can only be read.
         return self._committed[1] if self._committed and self._committed[0] == number else None
 
     def keys(self, prefix: str) -> list[str]:
