@@ -86,7 +86,12 @@ class Consumption(NamedTuple):
 def read(owner: Any, *path: str) -> Any:
     """Follow the names through an SDK's objects or plain dicts. None if one is missing."""
     for name in path:
-        owner = owner.get(name) if isinstance(owner, dict) else getattr(owner, name, None)
+        if isinstance(owner, dict):
+            owner = owner.get(name)
+        elif (extra := getattr(owner, "__pydantic_extra__", None)) is not None:
+            owner = vars(owner).get(name, extra.get(name))  # pydantic is slow to miss a name.
+        else:
+            owner = getattr(owner, name, None)
     return owner
 
 

@@ -1,12 +1,13 @@
 """Finds a model's rates, in the user's table or else in genai-prices."""
 
 import fnmatch
+import functools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from agentguard.core import settings
+from agentguard.core import clock, settings
 from agentguard.core.errors import ConfigurationError
 from agentguard.core.usage import to_picos
 from agentguard.llm.figures import Consumption
@@ -15,6 +16,8 @@ _Rate: TypeAlias = float | Decimal
 Prices: TypeAlias = Mapping[str, Mapping[str, _Rate] | Sequence[_Rate] | int]
 
 _MILLION = 1_000_000
+# genai-prices takes far longer to infer a missing count than to read a zero.
+_NO_EXTRAS = {"cache_write_1h_tokens": 0, "web_searches": 0, "storage_searches": 0}
 _DATE_SUFFIX = re.compile(r"[-@]\d{4}-?\d\d-?\d\d$")
 
 
@@ -134,11 +137,12 @@ class _ListedRates(NamedTuple):
             "output_tokens": tokens.output_tokens,
             "cache_read_tokens": tokens.cache_read_tokens,
             "cache_write_tokens": tokens.cache_write_tokens,
+            **_NO_EXTRAS,
             **dict(used.extras),
         }
         if "input_audio_tokens" in counts:  # No response says how much of its audio was cached.
             counts["cache_read_tokens"] = counts["cache_write_tokens"] = 0
-        usage = Usage(**{name: count for name, count in counts.items() if count})
+        usage = Usage(**counts)
         price = self.model.calc_price(usage, self.provider, price_context=dict(used.service))
         return to_picos("a model's price", price.total_price)
 
@@ -147,6 +151,12 @@ class _ListedRates(NamedTuple):
 
 
 def _look_up(model: str, provider: str | None) -> _ListedRates | None:
+    # A program may update genai-prices' list while it runs, so an answer is kept for a minute.
+    return _search(model, provider, clock.now() // 60)
+
+
+@functools.lru_cache(256)
+def _search(model: str, provider: str | None, minute: float) -> _ListedRates | None:
     from genai_prices import Usage, calc_price
 
     for name, where in _places_to_look(model, provider):
@@ -166,3 +176,4 @@ def _places_to_look(model: str, provider: str | None) -> Iterator[tuple[str, dic
     if prefixed := re.fullmatch(r"([\w-]+)[:/](.+)", model):
         yield prefixed[2], {"provider_id": prefixed[1]}
     yield model, {}
+    yield model, {"provider_id": "openai"}  # Not all of its models' names give their maker away.

@@ -6,6 +6,7 @@ from agentguard.core import settings
 from agentguard.core.errors import ConfigurationError
 from agentguard.llm.figures import Consumption, TokenUsage, read, service_of
 
+_SHOW_THE_OUTPUT = ("output_tokens", "completion_tokens", "total_tokens")
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed", "message_stop")
 
 
@@ -17,6 +18,7 @@ def usage_of(response: Any) -> TokenUsage | None:
 
 def consumption_of(response: Any) -> Consumption | None:
     """Return what the response says that it used, or None if it says nothing believable."""
+    response = read(response, "sdk_response") or response  # Behind an adapter's reply.
     if read(response, "http_response", "is_closed") is True:  # From `with_raw_response`.
         try:
             response = response.http_response.json()
@@ -25,7 +27,7 @@ def consumption_of(response: Any) -> Consumption | None:
     usage = read(response, "usage")
     if isinstance(usage, TokenUsage):
         return Consumption.of(usage)
-    if usage is None:
+    if all(read(usage, name) is None for name in _SHOW_THE_OUTPUT):
         return None
     try:
         tokens, extras = _counts(response, usage)
@@ -86,7 +88,8 @@ def _anthropic_counts(usage: Any) -> tuple[TokenUsage, dict[str, int]]:
 
 
 def _count(owner: Any, *path: str) -> int:
-    return settings.count(path[-1], read(owner, *path) or 0, minimum=0)
+    count = read(owner, *path)
+    return settings.count(path[-1], count, minimum=0) if count else 0
 
 
 def is_only_usage(chunk: Any) -> bool:
@@ -108,7 +111,9 @@ class Meter:
     def see(self, event: Any) -> None:
         self.has_begun = True
         kind = read(event, "type")
-        if kind == "message_start":
+        if kind == "chunk":  # The chat helper wraps each one.
+            self.see(read(event, "chunk"))
+        elif kind == "message_start":
             self._opening = read(event, "message")
         elif kind == "message_delta":
             earlier = _given(read(self.response or self._opening, "usage"))

@@ -326,7 +326,13 @@ def _message_events(response, request):
     yield {"type": "message_stop"}
 
 
+def _embedding(reply):
+    usage = {"prompt_tokens": reply.input_tokens, "total_tokens": reply.input_tokens}
+    return {"object": "list", "data": [{"index": 0, "embedding": [0.5]}], "usage": usage}
+
+
 _FORMATS = {
+    "embeddings": (_embedding, None),
     "completions": (_chat, _chat_events),
     "responses": (_response, _response_events),
     "messages": (_message, _message_events),
