@@ -146,7 +146,5 @@ def _dress(wrapper: Any, tool: Tool) -> None:
         wrapper.__doc__ = wrapper.__doc__ or underlying(function).__doc__
         wrapper.__annotations__ = tool.parameters.hints()
         wrapper.__wrapped__ = function
-    if tool.name != tool.named.__name__:
-        wrapper.__name__ = tool.name
     # Tracebacks and "never awaited" warnings then name the tool.
     wrapper.__code__ = wrapper.__code__.replace(co_name=f"guarded {tool.name}")

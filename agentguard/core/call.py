@@ -151,7 +151,10 @@ class ToolCall:
 
     def out_of_time(self, waiting_for: str) -> ToolTimeoutError:
         """Return the error for a call whose time ran out before its body could run."""
-        limit = next((call.deadline for call in self.outwards() if call.deadline), 0.0)
+        timed = (call for call in self.outwards() if call.own_time_left() == 0)
+        late = next(timed, self)
+        is_deadline = late._until(late.deadline_at) == 0
+        limit = (is_deadline and late.deadline) or late.tool.attempt_limit
         return ToolTimeoutError(
             f"'{self.tool_name}' ran out of time while waiting for {waiting_for}",
             tool_name=self.tool_name,

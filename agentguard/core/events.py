@@ -99,7 +99,9 @@ def emit(name: str, call: ToolCall | None, level: int = logging.INFO, /, **data:
 def report_error(call: ToolCall, error: BaseException) -> None:
     """Count and announce the error that ended a call."""
     error = original(error)
-    outcome = classify(error, call).outcome
+    outcome, may_have_acted, _ = classify(error, call)
+    if outcome is Outcome.INTERRUPTED and may_have_acted:  # A validator or a layer has crashed.
+        outcome = Outcome.FAILED
     code = error.code if isinstance(error, AgentGuardError) else type(error).__name__
     with LOCK:
         if outcome is Outcome.FAILED:

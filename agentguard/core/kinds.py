@@ -4,6 +4,7 @@ import enum
 import functools
 import inspect
 import re
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,15 @@ class Kind(enum.Enum):
     @property
     def is_stream(self) -> bool:
         return self in (Kind.GENERATOR, Kind.ASYNC_GENERATOR)
+
+
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    """Return the signature, also if a hint names something that is not defined yet."""
+    if sys.version_info >= (3, 14):
+        import annotationlib
+
+        return inspect.signature(function, annotation_format=annotationlib.Format.FORWARDREF)
+    return inspect.signature(function)
 
 
 def underlying(function: Callable[..., Any]) -> Any:
@@ -58,7 +68,7 @@ def _hands_back_an_awaitable(function: Any) -> bool:
     """Whether a plain function is async in disguise, as the OpenAI SDK's async `create` is."""
     if not inspect.isfunction(function):
         return False
-    if _AWAITABLE_HINT.match(str(function.__annotations__.get("return"))):
+    if _AWAITABLE_HINT.match(str(signature_of(function).return_annotation)):
         return True
     wraps_a_coroutine = inspect.iscoroutinefunction(inspect.unwrap(function))
     return wraps_a_coroutine and _RUNS_A_LOOP.isdisjoint(function.__code__.co_names)

@@ -64,7 +64,7 @@ def classify(error: BaseException, call: ToolCall) -> Verdict:
         return _classify_ours(error)
     if call.stage == STARTED:  # The body has answered, so this comes from a validator or a layer.
         return Verdict(Outcome.INTERRUPTED, may_have_acted=True)
-    if isinstance(error, (ModelRetry, *call.tool.ignore)):
+    if isinstance(error, (ModelRetry, *call.tool.ignore)) or _is_a_bad_call(error, call):
         return Verdict(Outcome.DECLINED, did_not_act=True)
     if isinstance(error, ExceptionGroup):
         return _classify_group(error, call)
@@ -117,6 +117,16 @@ def signal_in(error: BaseException) -> BaseException | None:
         return next((s for s in map(signal_in, error.exceptions) if s is not None), None)
     steers = frameworks.is_control_flow(error) and not frameworks.is_feedback(error)
     return error if steers or isinstance(error, ApprovalRequired | ConfigurationError) else None
+
+
+def _is_a_bad_call(error: Exception, call: ToolCall) -> bool:
+    """Whether the arguments did not fit the signature, as can happen with validation off."""
+    if isinstance(error, TypeError):
+        try:
+            call.tool.parameters.bind(*call.args, **call.kwargs)
+        except TypeError:
+            return True
+    return False
 
 
 def _classify_ours(error: AgentGuardError) -> Verdict:

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from agentguard.core.frameworks import is_injected
-from agentguard.core.kinds import underlying
+from agentguard.core.kinds import signature_of, underlying
 
 _ANY_ARGUMENTS = inspect.signature(lambda *args, **kwargs: None)
 
@@ -22,7 +22,7 @@ class Parameters:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         try:
-            self.signature = inspect.signature(function)
+            self.signature = signature_of(function)
         except ValueError:  # Some builtins have none.
             self.signature = _ANY_ARGUMENTS
         self._source = inspect.unwrap(underlying(function))

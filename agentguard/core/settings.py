@@ -10,6 +10,7 @@ from decimal import Decimal
 from typing import Any, TypeAlias, TypeVar, cast
 
 from agentguard.core.errors import ConfigurationError
+from agentguard.core.kinds import signature_of
 
 Duration: TypeAlias = float | timedelta
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -70,7 +71,7 @@ def callback(name: str, value: Any, arity: int | None = 1) -> Callable[..., Any]
     function: Callable[..., Any] = value
     if arity is not None:
         try:
-            inspect.signature(function).bind(*range(arity))
+            signature_of(function).bind(*range(arity))
         except TypeError:
             raise ConfigurationError(
                 f"{name} must take {arity} positional argument{'s' * (arity != 1)}"

@@ -44,7 +44,10 @@ class Place:
     Attributes:
         ahead: How many were in line on arrival.
         weight_ahead: The sum of their weights.
+        bad_news: An error that someone ahead met while this one waited.
     """
+
+    bad_news: Exception | None = None
 
     def __init__(self, line_id: str, call: ToolCall, weight: int = 0) -> None:
         import asyncio
@@ -94,6 +97,12 @@ class Place:
         if poll is not None and self.is_first:
             limit = poll if limit is None else min(limit, poll)
         await self.wait(limit)
+
+    def pass_back(self, error: Exception) -> None:
+        """Tell everyone who is in line now."""
+        with LOCK:
+            for place in self._line.places:
+                place.bad_news = error
 
     def _leave(self) -> None:
         if self in self._line.places:

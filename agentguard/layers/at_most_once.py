@@ -10,7 +10,7 @@ from agentguard.algorithms import claim
 from agentguard.algorithms.claim import Bid, Claim, Ending, Standing
 from agentguard.algorithms.machine import DAY, Holder
 from agentguard.core import settings
-from agentguard.core.call import NO_VALUE, ToolCall
+from agentguard.core.call import NO_VALUE, ToolCall, new_call
 from agentguard.core.callbacks import consult, require_callable_from
 from agentguard.core.errors import ConfigurationError, OutcomeUnknownError, ValidationError
 from agentguard.core.events import emit
@@ -72,18 +72,20 @@ class AtMostOnce(StatefulLayer):
         super().__init__(settings.seconds("ttl", ttl), name, store, per)
 
     @_OnClassToo
-    def resolve(self, key: str, result: Any = None) -> bool:
+    def resolve(self, key: Any, result: Any = None) -> bool:
         """Settle an unknown outcome as done, so that duplicates get `result`.
 
-        `key` is an `OutcomeUnknownError`'s. Returns False if its outcome is not unknown any more.
+        `key` is an `OutcomeUnknownError`'s, or a business key of the current tenant. Returns False
+        if that key's outcome is not unknown.
         """
         return self._settle(key, claim.DONE, result)
 
     @_OnClassToo
-    def release(self, key: str) -> bool:
+    def release(self, key: Any) -> bool:
         """Settle an unknown outcome as not done, so that the next call with its key runs.
 
-        `key` is an `OutcomeUnknownError`'s. Returns False if its outcome is not unknown any more.
+        `key` is an `OutcomeUnknownError`'s, or a business key of the current tenant. Returns False
+        if that key's outcome is not unknown.
         """
         return self._settle(key, claim.FREE, None)
 
@@ -120,17 +122,17 @@ class AtMostOnce(StatefulLayer):
         return run
 
     async def _find(self, call: ToolCall, placement: Placement, arguments: str) -> Cell:
-        session, per = call.session, None
+        session = call.session
         if self.key is not None:
             business_key = await consult(call, "AtMostOnce(key=)", self.key, call)
             if business_key is None:
                 raise ConfigurationError(f"key= of '{call.tool_name}' returned None")
             key = digest(_SPELLER.value(call, business_key))
-            per = "tenant" if session is not None and session.tenant is not None else None
+            per = _business_scope(call)
         else:
             key = digest(arguments + self._instance_of(call))
             per = None if session is None or session.owner.is_transparent else "session"
-        cell = await placement.find(call, per, key)  # type: ignore[arg-type]
+        cell = await placement.find(call, per, key)
         call.provider_key = digest(f"{call.tool_name}:{cell.key.split(':', 2)[2]}")
         return cell
 
@@ -145,9 +147,9 @@ class AtMostOnce(StatefulLayer):
             )
         return identity(call.arguments[receiver])
 
-    def _settle(self, key: str, status: str, result: Any) -> bool:
+    def _settle(self, key: Any, status: str, result: Any) -> bool:
         if not (isinstance(key, str) and key.startswith(f"{Claim.kind}:")):
-            raise ConfigurationError("pass the `key` attribute of the OutcomeUnknownError")
+            key = self._stored_key(key)
         with LOCK:
             layers = [layer for layer in LAYERS if isinstance(layer, AtMostOnce)]
         owners = [layer for layer in layers if layer.tool_of(key)]
@@ -159,11 +161,23 @@ class AtMostOnce(StatefulLayer):
             raise ConfigurationError(f"a result of type {type(result).__name__} cannot be stored")
         return store.cell(Claim, key, owner.rules).apply(Claim.end, Ending(None, status, packed))
 
+    def _stored_key(self, business_key: Any) -> str:
+        tools = {tool.id: tool for tool, _ in self._owners() if tool is not None}
+        if self.key is None or len(tools) != 1 or callable(self.per):
+            raise ConfigurationError("pass the `key` attribute of the OutcomeUnknownError")
+        call = new_call(tools.popitem()[1], (), {})
+        per, key = _business_scope(call), digest(_SPELLER.value(call, business_key))
+        return self.cell(self.per or per, call.session, call.tool, True, key=key).key
+
     def tool_of(self, key: str) -> Tool | None:
         """Return the tool of this layer that the key belongs to, if there is one."""
         store = self.store()
         tools = [tool for tool, _ in self._owners() if tool is not None]
         return next((tool for tool in tools if key.startswith(self.stem(store, tool, True))), None)
+
+
+def _business_scope(call: ToolCall) -> Per | None:
+    return None if call.session is None or call.session.tenant is None else "tenant"
 
 
 async def _bid(call: ToolCall, cell: Cell, bid: Bid) -> Standing:

@@ -20,6 +20,7 @@ from agentguard.core.frameworks import is_control_value
 from agentguard.core.ids import unique_id
 from agentguard.core.layer import Handler
 from agentguard.core.locking import LOCK
+from agentguard.core.outcomes import is_failure
 from agentguard.core.session import SESSION
 from agentguard.core.settings import Duration
 from agentguard.core.tool import Tool
@@ -189,8 +190,16 @@ class _Shelf:
                 await place.wait_in_time(call, "a duplicate call", None)
             drops = self._drops
             if (entry := self.fresh(key)) is None:
+                if place.bad_news is not None:
+                    raise place.bad_news
                 call.holding += (line_id,)
-                value = await inner(call)
+                try:
+                    value = await inner(call)
+                except Exception as error:
+                    # Otherwise each duplicate would wait for all those ahead to fail in turn.
+                    if is_failure(error, call):
+                        place.pass_back(error)
+                    raise
                 if call.unfinished is None and not is_control_value(value):
                     self._keep(call, key, value, drops)
                 return value

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from agentguard.core.body import body_handler
-from agentguard.core.call import CALL, ToolCall, new_call
+from agentguard.core.call import CALL, RAISED, ToolCall, new_call
 from agentguard.core.errors import ConfigurationError, FallbackExceptionGroup
 from agentguard.core.events import emit
 from agentguard.core.layer import Handler
@@ -49,6 +49,7 @@ class Fallback:
                     call.stage = attempt.stage
                     raise
                 errors.append(original(error))
+        call.stage = RAISED
         raise FallbackExceptionGroup(
             f"'{call.tool_name}' and all of its fallbacks failed", errors, tool_name=call.tool_name
         )

@@ -198,6 +198,18 @@ def test_a_late_result_is_checked_and_then_answers_duplicates(events, late, dupl
     assert result == duplicate if duplicate else isinstance(result, OutcomeUnknownError)
 
 
+def test_a_business_key_settles_its_own_tenants_outcome(single):
+    once = AtMostOnce(key=lambda call: call.arguments["x"])
+    tool = single.guard(Script(OSError()), at_most_once=once)
+    with session(tenant="acme"):
+        attempt(tool, "A-1")
+    with session(tenant="globex"):
+        assert not once.release("A-1")
+    with session(tenant="acme"):
+        assert once.resolve("A-1", result="paid")
+        assert tool("A-1") == "paid"
+
+
 def test_a_duplicate_waits_only_within_its_own_deadline(single):
     gate = Gate()
     tool = guard(single.make(Script(gate)), at_most_once=True)

@@ -132,6 +132,17 @@ def test_concurrent_duplicates_run_once(single):
     assert ([caller.result() for caller in callers], script.calls) == ([["result"]] * 30, 1)
 
 
+async def test_concurrent_duplicates_share_a_failure_but_later_calls_try_again():
+    gate = Gate(then=OSError())
+    tool = guard(gate.hold_async, cache=Cache(60))
+    callers = asyncio.gather(*(tool() for _ in range(5)), return_exceptions=True)
+    await asyncio.sleep(0)
+    gate.open()
+    assert (await callers, len(gate.arrivals)) == ([gate.then] * 5, 1)
+    gate.then = "back"
+    assert await tool() == "back"
+
+
 async def test_when_the_first_caller_is_cancelled_a_duplicate_takes_over():
     gate = Gate()
     tool = guard(gate.hold_async, cache=Cache(60))

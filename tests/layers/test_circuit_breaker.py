@@ -106,6 +106,16 @@ def test_answers_are_not_counted_retried_or_sent_to_a_fallback(kind, answer):
     assert (script.calls, breaker.state) == (1, CircuitState.CLOSED)
 
 
+def test_arguments_that_do_not_fit_are_no_failure_even_with_validation_off(kind, clock):
+    breaker = CircuitBreaker(failure_threshold=1)
+    tool = kind.guard(Script("ran"), validate_input=False, circuit_breaker=breaker, max_retries=2)
+    assert (type(attempt(tool, unknown=1)), breaker.state, clock.sleeps) == (
+        TypeError,
+        "closed",
+        [],
+    )
+
+
 def test_a_nested_tools_refusal_is_not_counted_or_retried(kind, clock):
     inner = guard(lambda: 1, rate_limit=RateLimiter(calls_per_hour=1))
     inner()

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from agentguard.algorithms import ledger
 from agentguard.algorithms.ledger import RESOURCES, Allowance, Entries, Ledger, Notice, Receipt
+from agentguard.core import clock
 from agentguard.core.call import ToolCall
-from agentguard.core.errors import BudgetExceededError
+from agentguard.core.errors import BudgetExceededError, StoreUnavailableError
 from agentguard.core.events import emit
 from agentguard.core.session import Session, key_part
 from agentguard.core.usage import Usage, to_dollars
@@ -63,7 +64,15 @@ class Books:
         def undo(receipt: Receipt) -> tuple[Any, Any] | None:
             return None if receipt[0] is None else (ledger.correct, (negated(order[0]), receipt[0]))
 
-        return await self.cell.ask(call, ledger.charge, order, undo)
+        try:
+            return await self.cell.ask(call, ledger.charge, order, undo)
+        except StoreUnavailableError:
+            if any(account.budget and account.cell.rules.enforced for account in self.accounts):
+                raise
+        # No limit is at stake, so the call goes on, and is counted when the store is back.
+        now = clock.wall()
+        await self.correct(call, order[0], now)
+        return now, ()
 
     async def correct(self, call: ToolCall, differences: Entries, charged_at: float) -> None:
         alerts = await self.cell.tell(call, ledger.correct, (differences, charged_at))

@@ -31,6 +31,8 @@ class ValidateBySchema:
             raise ConfigurationError(
                 f"'{tool.name}' has a JSON Schema, which needs: pip install jsonschema"
             ) from None
+        from agentguard.layers.validation.quick_schema import quick_test
+
         if not isinstance(schema, Mapping):
             raise settings.invalid("schema", "a JSON Schema", schema)
         dialect = jsonschema.validators.validator_for(schema)
@@ -44,6 +46,7 @@ class ValidateBySchema:
         # An empty registry, so that a `$ref` never makes us fetch a URL.
         self._validator = dialect(schema, registry=referencing.Registry())
         self._shape = Shape.of({"type": "object", **schema})
+        self._fits = quick_test(schema)
         self._hidden = tool.parameters.hidden
 
     def wrap(self, inner: Handler, tool: Tool) -> Handler:
@@ -56,11 +59,13 @@ class ValidateBySchema:
     def examine(self, call: ToolCall) -> None:
         sent = call.inputs if call.args else call.kwargs
         sent = {name: value for name, value in sent.items() if name not in self._hidden}
+        if self._fits(sent):
+            return
         faults = self._faults(call, sent)
         repair = Repair(mend=bool(faults) and not call.args)
         mended = repair.value(sent, self._shape)
         if mended is not sent:
-            faults = self._faults(call, mended)
+            faults = [] if self._fits(mended) else self._faults(call, mended)
             call.kwargs = {n: v for n, v in call.kwargs.items() if n in self._hidden} | mended
         if faults or repair.faults:
             problems = problems_of("", mended, self._shape, [*repair.faults, *faults])
@@ -74,6 +79,8 @@ class ValidateBySchema:
             return list(itertools.islice((f for e in errors for f in _read(e)), MAX_PROBLEMS))
         except RecursionError:
             return [Fault((), "is nested too deeply")]
+        except (OverflowError, ValueError):  # As `multipleOf` raises for infinity and NaN.
+            return [Fault((), "holds a number that is too large, or not finite")]
         except Unresolvable as error:
             raise ConfigurationError(
                 f"the schema of '{call.tool_name}' refers to '{error.ref}', which it does not hold"

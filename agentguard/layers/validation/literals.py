@@ -11,8 +11,15 @@ MAX_LITERAL_LENGTH = 200_000
 """Python's parser needs far more time and memory for each character than JSON's does."""
 
 _WORDS = {"true": True, "false": False, "null": None}
-_ODD_ESCAPE = re.compile(r"\\(.)", re.DOTALL)
-_ESCAPES = frozenset("\n\\'\"abfnrtvxNuU01234567")
+_STRING_OR_COMMENT = re.compile(
+    r"""#.*|([rRuU]?)("{3}|'{3}|"|')((?:(?!\2)[^\\]|\\[\s\S])*+)(\2?)"""
+)
+# Python joins strings that lack a comma between them, and warns of `1if`.
+_NO_LITERAL = re.compile(r'"[\s\\]*+"|\d\.?[a-df-z]')
+_ESCAPE = re.compile(r"\\(.)", re.DOTALL)
+_ESCAPES = frozenset("\n\\bfnrtxuU")
+_DISPUTED_ESCAPES = frozenset("/avN01234567")
+"""Python reads these in one way, and JSON, a regular expression or a Windows path in another."""
 
 
 def read_literal(text: str) -> Any:
@@ -25,14 +32,28 @@ def read_literal(text: str) -> Any:
         if len(text) > MAX_LITERAL_LENGTH:
             return UNREADABLE
     try:
-        return _value_of(ast.parse(_keep_odd_escapes(text.strip()), mode="eval").body)
+        return _value_of(ast.parse(_with_one_reading(text.strip()), mode="eval").body)
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
         return UNREADABLE
 
 
-def _keep_odd_escapes(text: str) -> str:
+def _with_one_reading(text: str) -> str:
+    """Return the text for Python's parser, or raise `ValueError` if that parser would guess."""
+    if _NO_LITERAL.search(_STRING_OR_COMMENT.sub(lambda m: '"' if m[2] else "", text)):
+        raise ValueError("not a literal")
+    return _STRING_OR_COMMENT.sub(_keep_odd_escapes, text) if "\\" in text else text
+
+
+def _keep_odd_escapes(string: re.Match[str]) -> str:
     r"""Spell `\d` as `\\d`, which Python reads the same way, but without a warning."""
-    return _ODD_ESCAPE.sub(lambda m: m[0] if m[1] in _ESCAPES else "\\" + m[0], text)
+    if not string[2] or string[1] in ("r", "R"):
+        return string[0]
+    escaped = set(_ESCAPE.findall(string[3])) - {"'", '"'}
+    if escaped <= _ESCAPES:
+        return string[0]
+    if escaped & (_ESCAPES | _DISPUTED_ESCAPES):  # In "C:\data\new", `\n` may be no line break.
+        raise ValueError("a backslash has two readings")
+    return _ESCAPE.sub(lambda m: m[0] if m[1] in "'\"" else "\\" + m[0], string[0])
 
 
 def _unambiguous(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
@@ -49,7 +70,9 @@ def _value_of(node: ast.expr | None) -> Any:
         case ast.Dict(keys=keys, values=values):
             pairs = zip(map(_value_of, keys), map(_value_of, values), strict=True)
             return _unambiguous(list(pairs))
-        case ast.Constant(value=str() | int() | float() | None as value):
+        case ast.Constant(value=str() as text):  # JSON spells an emoji as a pair of surrogates.
+            return text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+        case ast.Constant(value=int() | float() | None as value):
             return value
         case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() | float() as number)):
             return -number
