@@ -47,7 +47,9 @@ def _drive_function(tool: Tool) -> Callable[..., Any]:
         try:
             for _ in (steps := _enter(call)):
                 steps.throw(_suspended())
-            return call.result
+            value = call.result
+            call.result = None  # A copy of the context, as in a connection pool, keeps the call.
+            return value
         except CarriedStopIteration as carrier:
             stop = original(carrier)
         except BaseException as error:
@@ -70,7 +72,9 @@ def _drive_coroutine(tool: Tool) -> Callable[..., Any]:
         token = _set_call(call)
         try:
             await _enter(call)
-            return call.result
+            value = call.result
+            call.result = None
+            return value
         except BaseException as error:
             hide_chain(error)
             raise

@@ -114,6 +114,7 @@ class AnomalousResponseError(AgentGuardError):
         is_failure: False for an error payload that is an answer, such as "user not found".
         status: The HTTP status that the response shows, if any.
         retry_after: Seconds that the response asks to wait, if any.
+        detail: An error payload's redacted first line. Only `feedback` shows it.
     """
 
     code = "anomalous_response"
@@ -129,17 +130,21 @@ class AnomalousResponseError(AgentGuardError):
         is_failure: bool = True,
         status: int | None = None,
         retry_after: float | None = None,
+        detail: str = "",
     ) -> None:
         super().__init__(message, tool_name=tool_name)
         self.result = result
         self.response = response
         self.is_failure = is_failure
         self.status = status
+        self.detail = detail
         self.retry_after = retry_after
 
     @property
     def feedback(self) -> str:
         reason = str(getattr(self.result, "reason", self.message)).rstrip(".")
+        if self.detail:
+            reason += f" ({self.detail})"
         if self.is_failure:
             return (
                 f"'{self.tool_name}' returned a broken response: {reason}. "

@@ -78,7 +78,7 @@ class Books:
         alerts = await self.cell.tell(call, ledger.correct, (differences, charged_at))
         self.act_on(call, alerts or ())
 
-    def act_on(self, call: ToolCall, notices: Iterable[Notice]) -> None:
+    def act_on(self, call: ToolCall, notices: Iterable[Notice], entries: Entries = ()) -> None:
         """Emit the alerts, and refuse the call if it would pass a limit."""
         for notice in notices:
             account = self.accounts[notice.book]
@@ -88,7 +88,7 @@ class Books:
                 figures = _figures(resource, spent, limit)
                 emit("budget_alert", call, logging.WARNING, **figures, scope=account.scope)
             else:
-                refuse(call, account, resource, spent, limit)
+                refuse(call, account, resource, spent, limit, dict(entries)[notice.resource])
 
 
 def books_of(accounts: Sequence[Account]) -> list[Books]:
@@ -104,16 +104,18 @@ def books_of(accounts: Sequence[Account]) -> list[Books]:
     return [Books(by_store[store_id]) for store_id in sorted(by_store)]
 
 
-def refuse(call: ToolCall, account: Account, resource: str, spent: int, limit: int) -> None:
+def refuse(
+    call: ToolCall, account: Account, resource: str, spent: int, limit: int, needed: int
+) -> None:
     figures = _figures(resource, spent, limit)
-    unit = "$" if resource.startswith("cost") else ""
-    used, allowed = (f"{unit}{figures[name]:.10g}" for name in ("spent", "limit"))
+    used, allowed, asked = (_shown(resource, amount) for amount in (spent, limit, needed))
     name = account.budget.name if account.budget else None
     whose = f"the budget '{name}'" if name else _WHOSE.get(account.scope, "its budget")
     if resource == "cost_per_call":
-        problem = f"may cost {used}, and {whose} allows {allowed} a call"
+        problem = f"may cost {asked}, and {whose} allows {allowed} a call"
     else:
-        problem = f"does not fit {whose}: {resource.replace('_', ' ')} {used} of {allowed}"
+        unit = "" if resource == "cost" else f" {resource.replace('_', ' ')}"
+        problem = f"does not fit {whose}: {used} of {allowed}{unit} is used, and it needs {asked}"
     error = BudgetExceededError(
         f"'{call.tool_name}' {problem}",
         tool_name=call.tool_name,
@@ -167,3 +169,7 @@ def _scope_of(budget: Budget) -> str:
 def _figures(resource: str, spent: int, limit: int) -> dict[str, Any]:
     convert = to_dollars if resource.startswith("cost") else int
     return {"resource": resource, "spent": convert(spent), "limit": convert(limit)}
+
+
+def _shown(resource: str, amount: int) -> str:
+    return f"${to_dollars(amount):.10g}" if resource.startswith("cost") else str(amount)

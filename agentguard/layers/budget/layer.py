@@ -38,7 +38,7 @@ class _Plan:
                 moment, notices = await books.charge(call, order)
                 if moment is not None:
                     charged_at.append(moment)
-                books.act_on(call, notices)
+                books.act_on(call, notices, order[0])
         except BaseException:
             await self.correct(call, negated(order[0]), charged_at)
             raise
@@ -53,8 +53,8 @@ class _Plan:
             assert account.budget is not None
             if quote.unbounded and account.budget.caps_output and account.cell.rules.enforced:
                 raise ConfigurationError(quote.unbounded)
-            if quote.amounts.cost > (limit := account.budget.limit_per_call):
-                refuse(call, account, "cost_per_call", quote.amounts.cost, limit)
+            if (price := quote.amounts.cost) > (limit := account.budget.limit_per_call):
+                refuse(call, account, "cost_per_call", price, limit, price)
 
 
 class Spending:
@@ -82,7 +82,7 @@ class Spending:
             receipt = books and cost <= plan.limit_per_call and books.cell.at_once(charge, order)
             if receipt:
                 if receipt[1]:
-                    books.act_on(call, receipt[1])
+                    books.act_on(call, receipt[1], order[0])
                 charged_at = [receipt[0]]
             else:
                 charged_at = await plan.reserve(call, quote, order)
