@@ -74,18 +74,17 @@ class Answers:
             return text
         value = read_value(text)
         if value is UNREADABLE:
-            # A bare word may be the answer, as for a choice among strings.
-            output, problems = self._check.check("", unfenced(text))
+            value = _object_among_words(text)
+        # Bare words may be the answer too, as for a choice among strings.
+        readings = [value] if isinstance(value, dict | list) else [value, unfenced(text)]
+        checked = [self._check.check("", each) for each in readings if each is not UNREADABLE]
+        for output, problems in checked:
             if not problems:
                 return output
-            value = _object_among_words(text)
-            if value is UNREADABLE:
-                raise ModelRetry(f"It is not one complete JSON value. {self.instruction}")
-        output, problems = self._check.check("", value)
-        if problems:
-            error = validation_error(_NAME, problems, stage="output", noun="answer")
-            raise ModelRetry(error.message) from error
-        return output
+        if value is UNREADABLE:
+            raise ModelRetry(f"It is not one complete JSON value. {self.instruction}")
+        error = validation_error(_NAME, checked[0][1], stage="output", noun="answer")
+        raise ModelRetry(error.message) from error
 
 
 def _object_among_words(text: str) -> Any:

@@ -39,8 +39,6 @@ class PendingApprovals(ApprovalRequired):
         messages: From a run: the conversation so far, to resume it with.
     """
 
-    _figures = ("approval_id", "approval_ids")
-
     def __init__(self, progress: Progress, waiting: Mapping[int, ApprovalRequired]) -> None:
         first = next(iter(waiting.values()))
         names = ", ".join(f"'{error.tool_name}'" for error in waiting.values())
@@ -57,15 +55,18 @@ class PendingApprovals(ApprovalRequired):
 
     @property
     def pending(self) -> list[ApprovalRequired]:
-        return list(self._waiting.values())
+        return [each for error in self._waiting.values() for each in _spread(error)]
 
     @property
     def approval_ids(self) -> list[str]:
-        return [error.approval_id for error in self._waiting.values()]
+        return [error.approval_id for error in self.pending]
 
     @property
     def observations(self) -> list[Observation]:
         return self.progress.observations()
+
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | {"approval_ids": self.approval_ids}
 
     def deny(self, approval_id: str) -> None:
         """Refuse a pending call. On resuming, the model is told so, and the call does not run.
@@ -76,7 +77,7 @@ class PendingApprovals(ApprovalRequired):
         if approval_id not in self.approval_ids:
             raise settings.invalid("approval_id", "one of approval_ids", approval_id)
         for position, asked in list(self._waiting.items()):
-            if asked.approval_id == approval_id:
+            if any(each.approval_id == approval_id for each in _spread(asked)):
                 del self._waiting[position]
                 self._answer_with_denial(position, asked)
 
@@ -92,3 +93,8 @@ class PendingApprovals(ApprovalRequired):
         self.progress.answers[position] = seen
         if self.messages:
             self.messages.append(tool_message(seen))
+
+
+def _spread(error: ApprovalRequired) -> list[ApprovalRequired]:
+    """A tool that runs an agent of its own may wait for several approvals."""
+    return error.pending if isinstance(error, PendingApprovals) else [error]

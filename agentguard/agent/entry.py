@@ -1,6 +1,5 @@
 """One tool in a toolbox: what the model may send it, and how to run it."""
 
-import contextlib
 import functools
 import inspect
 import itertools
@@ -10,6 +9,7 @@ from typing import Any
 
 from agentguard.agent import schemas
 from agentguard.core.errors import ConfigurationError
+from agentguard.core.outcomes import CarriedStopIteration
 from agentguard.decorator import guarded
 from agentguard.layers.validation.problems import missing, unexpected, validation_error
 
@@ -68,13 +68,18 @@ class Entry:
                 f"a Toolbox cannot fill parameter '{self._unfilled[0]}' of '{self.tool.name}'; "
                 "bind it with functools.partial, or read current_call().deps instead"
             )
-        if not (self._guard_checks_names and self._hidden.isdisjoint(arguments)):
+        # The guard reports wrong names together with wrong values, but knows nothing of hiding.
+        may_touch_hidden = self._hidden and not arguments.keys() <= self._shown.keys()
+        if may_touch_hidden or not self._guard_checks_names:
             self._check_names(arguments)
         return [arguments.pop(p.name, p.default) for p in self._by_position]
 
     async def run(self, args: list[Any], kwargs: dict[str, Any]) -> tuple[Any, bool]:
         """Return the result, and whether it is the start of a stream that had more."""
-        value = self.function(*args, **kwargs)
+        try:
+            value = self.function(*args, **kwargs)
+        except StopIteration as stop:
+            raise CarriedStopIteration(stop) from None
         if self.tool.is_async and not self.tool.is_stream:
             value = await value
         if hasattr(value, "__anext__") and self.tool.is_async:
@@ -111,8 +116,11 @@ def _bound_keywords(function: Any) -> Iterator[str]:
 
 
 def _collect(stream: Iterator[Any]) -> list[Any]:
-    with contextlib.closing(stream) if inspect.isgenerator(stream) else contextlib.nullcontext():
+    try:
         return list(itertools.islice(stream, MAX_ITEMS + 1))
+    finally:
+        if inspect.isgenerator(stream):
+            stream.close()
 
 
 async def _collect_async(stream: AsyncIterator[Any]) -> list[Any]:

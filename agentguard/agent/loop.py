@@ -3,13 +3,13 @@
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, NoReturn, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Generic, TypedDict, TypeVar, Unpack, overload
 
 from agentguard.agent import transcript
 from agentguard.agent.answers import Answers
 from agentguard.agent.approvals import Progress
 from agentguard.agent.bridges import perform
-from agentguard.agent.metering import Model, metered, own_session
+from agentguard.agent.metering import Model, binds_the_session, metered, own_session
 from agentguard.agent.replies import ModelReply, ToolRequest
 from agentguard.agent.toolbox import Toolbox
 from agentguard.agent.transcript import Message
@@ -144,8 +144,6 @@ async def _run(
     known = [*RunOptions.__annotations__, "output_type"]
     for name in options.keys() - known:
         raise settings.unknown_option("run_agent", name, known)
-    if not (prompt or options.get("messages")):
-        raise ConfigurationError("a run needs a prompt, or messages= to resume")
     run = _Run(is_async, model, tools, options)
     with own_session(options.get("deps"), options.get("budget")) as spending:
         try:
@@ -180,12 +178,14 @@ class _Run:
             await self._call_tools(left_over)
         if prompt and not transcript.is_working_on(self.messages, prompt):
             self.messages.append({"role": "user", "content": prompt})
+        if self.messages[-1]["role"] in ("system", "assistant"):
+            raise ConfigurationError("a run needs a prompt, or unfinished messages= to resume")
         for _ in range(self._max_steps):
             calls, output = await self._step()
             if not calls:
                 return output
             await self._call_tools(calls)
-        self._give_up("max_steps", self._max_steps, "the model gave no final answer")
+        raise self._giving_up("max_steps", self._max_steps, "the model gave no final answer")
 
     async def _step(self) -> tuple[Sequence[ToolRequest], Any]:
         """Return the calls that the model asks for, or else its answer."""
@@ -204,7 +204,8 @@ class _Run:
             emit("reply_refused", None, logging.INFO, reason=reason, retry=retry)
             self.messages.append(transcript.correction(feedback))
         # The feedback is in the messages. It may quote values, which stay out of the error.
-        self._give_up("max_retries_per_step", self._max_retries, f"the last reply was {reason}")
+        cause = f"the last reply was {reason}"
+        raise self._giving_up("max_retries_per_step", self._max_retries, cause)
 
     async def _ask(self) -> ModelReply:
         messages = transcript.with_instruction(self.messages, self._answers.instruction)
@@ -222,14 +223,12 @@ class _Run:
         finally:
             self.messages += map(transcript.tool_message, progress.observations())
         for seen in progress.observations():
-            match seen.error:
-                # One call that costs too much leaves room for a cheaper one.
-                case BudgetExceededError(of_session=True) as e if e.resource != "cost_per_call":
-                    raise e
+            if isinstance(seen.error, BudgetExceededError) and binds_the_session(seen.error):
+                raise seen.error
 
-    def _give_up(self, bound: str, limit: int, cause: str) -> NoReturn:
+    def _giving_up(self, bound: str, limit: int, cause: str) -> UnexpectedModelBehavior:
         emit("run_gave_up", None, logging.WARNING, bound=bound, limit=limit, cause=cause)
-        raise UnexpectedModelBehavior(
+        return UnexpectedModelBehavior(
             f"the run reached {bound}={limit}, and {cause}; see this error's messages",
             messages=self.messages,
         )

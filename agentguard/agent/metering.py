@@ -16,9 +16,10 @@ from agentguard.core.layer import Handler
 from agentguard.core.pricing import FREE, Price, Quote
 from agentguard.core.session import Session
 from agentguard.core.tool import Tool
-from agentguard.core.usage import Amounts
+from agentguard.core.usage import Amounts, to_dollars
 from agentguard.decorator import ensure_guarded, guarded
-from agentguard.llm import LLMCost
+from agentguard.llm import LLMCost, ModelRequest
+from agentguard.llm.prices import NO_CHARGE, Tariff
 from agentguard.sessions import current_session, session
 
 Schemas: TypeAlias = list[dict[str, Any]]
@@ -31,9 +32,18 @@ _CHARACTERS_PER_TOKEN = 4
 def own_session(deps: Any = None, budget: Any = None) -> Session:
     """Return a session that has its own usage, and is otherwise part of the one around it."""
     around = current_session()
-    own = session(deps=deps, budget=budget)
-    own.is_transparent = around is not None and not around.owner.is_transparent
-    return own
+    joins = around is not None and not around.owner.is_transparent
+    return session(deps=deps, budget=budget, transparent=joins)
+
+
+def binds_the_session(error: BudgetExceededError) -> bool:
+    """Whether the spent limit is one around us, rather than of a session inside some tool.
+
+    A limit for each call is not: it leaves room for a cheaper call.
+    """
+    limits = [getattr(b.limits, error.resource, UNLIMITED) for b in _budgets(current_session())]
+    in_unit = to_dollars if error.resource == "cost" else float
+    return error.of_session and error.limit in map(in_unit, limits)
 
 
 def metered(model: Model) -> Callable[[list[Message], Schemas], Awaitable[ModelReply]]:
@@ -96,22 +106,18 @@ def is_paid_for(call: ToolCall | None) -> bool:
 class PriceIfKnown(LLMCost):
     """With no cost limit in force, a model that has no known price counts its tokens alone."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._tokens_only = LLMCost({"*": 0})
-        self._has_warned = False
+    _has_warned = False
 
-    async def quote(self, call: ToolCall) -> Quote:
+    def _tariff_for(self, call: ToolCall, request: ModelRequest) -> Tariff:
         try:
-            return await super().quote(call)
+            return super()._tariff_for(call, request)
         except ConfigurationError:
             if _limits_cost(call):
                 raise
-        quote = await self._tokens_only.quote(call)
         if not self._has_warned:
             self._has_warned = True
             emit("model_not_priced", call, logging.WARNING)
-        return quote
+        return NO_CHARGE
 
 
 class _Counting(Price):
@@ -177,10 +183,12 @@ def _options_of(tool: Tool) -> dict[str, Any]:
     return {**tool.inherited, **tool.own}
 
 
+def _budgets(innermost: Session | None) -> list[Any]:
+    return [b for around in (innermost.outwards() if innermost else ()) for b in around.budgets]
+
+
 def _limits_cost(call: ToolCall) -> bool:
-    sessions = call.session.outwards() if call.session else ()
-    own = _options_of(call.tool).get("budget") or ()
-    budgets = [*own, *(budget for around in sessions for budget in around.budgets)]
+    budgets = [*(_options_of(call.tool).get("budget") or ()), *_budgets(call.session)]
     return any(min(b.limits.cost, b.limit_per_call) != UNLIMITED for b in budgets)
 
 

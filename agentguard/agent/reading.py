@@ -33,7 +33,7 @@ def unfenced(text: str) -> str:
     text = text.strip()
     before, fence, inside = text.partition(_FENCE)
     if not fence:
-        return text[1:-1] if len(text) > 1 and text[0] == text[-1] == "`" else text
+        return text[1:-1] if len(text) > 2 and text[0] == text[-1] == "`" else text
     inside, _, after = inside.rpartition(_FENCE) if _FENCE in inside else (inside, "", "")
     if any(bracket in before or bracket in after for bracket in "{["):
         return text  # The words around the fence may hold another value.

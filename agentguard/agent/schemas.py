@@ -1,6 +1,7 @@
 """Describes tools to models: JSON Schemas from hints and docstrings, in each API's form."""
 
 import re
+import types
 from collections.abc import Callable, Mapping, Sequence
 from inspect import Parameter
 from typing import Annotated, Any, Literal, NotRequired, TypeAlias
@@ -88,8 +89,8 @@ def schema_of_parameters(
 def schema_of(hint: Any) -> dict[str, Any]:
     """Return the JSON Schema of a hint."""
     # In a list, because pydantic takes no config for a hint that is itself a model.
-    adapter: Any = pydantic.TypeAdapter(list[digestible(hint)], config=CONFIG)  # type: ignore[misc]
-    outer = adapter.json_schema(schema_generator=_Generator)
+    wrapped: Any = types.GenericAlias(list, (digestible(hint),))
+    outer = pydantic.TypeAdapter(wrapped, config=CONFIG).json_schema(schema_generator=_Generator)
     schema: dict[str, Any] = outer["items"]
     definitions = outer.get("$defs", {})
     if reference := schema.pop("$ref", None):
@@ -105,8 +106,7 @@ def is_required(parameter: Parameter) -> bool:
 
 
 def _field(parameter: Parameter, hint: Any) -> Any:
-    if hint_check(hint) is None:
-        hint = Any
+    hint = Any if hint_check(hint) is None else digestible(hint)
     default = parameter.default
     if default is not Parameter.empty:
         field = default if isinstance(default, FieldInfo) else pydantic.Field(default)

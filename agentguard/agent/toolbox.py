@@ -16,7 +16,7 @@ from agentguard.agent.observation import Observation, fit, render
 from agentguard.agent.reading import CUT_OFF, read_arguments, unreadable
 from agentguard.agent.replies import ToolRequest, read_reply, result_messages
 from agentguard.agent.schemas import FORMS, Form, api_name, in_form
-from agentguard.core import frameworks, settings
+from agentguard.core import settings
 from agentguard.core.drivers import run_sync
 from agentguard.core.errors import (
     AgentGuardError,
@@ -28,7 +28,7 @@ from agentguard.core.errors import (
 from agentguard.core.events import emit
 from agentguard.core.locking import LOCK
 from agentguard.core.origin import called_by_model
-from agentguard.core.outcomes import feedback_for
+from agentguard.core.outcomes import feedback_for, original, signal_in
 from agentguard.core.redaction import printable
 from agentguard.decorator import ensure_guarded
 from agentguard.policy import Options, Policy
@@ -224,10 +224,11 @@ class Toolbox:
                 with called_by_model(call_id):
                     value, has_more = await entry.run(args, kwargs)
             except Exception as error:
-                if (signal := _signal_in(error)) is not None:
+                if (signal := signal_in(error)) is not None:
                     raise signal from signal.__cause__
-                text = fit(feedback_for(error), self._max_length)
-                return Observation(False, text, None, error, name, call_id)
+                cause: Any = original(error)
+                text = fit(feedback_for(cause), self._max_length)
+                return Observation(False, text, None, cause, name, call_id)
             note = f"[truncated: these are the first {MAX_ITEMS:,} items]\n" if has_more else ""
             text = fit(note + render(value), self._max_length)
             return Observation(True, text, value, None, name, call_id)
@@ -250,11 +251,3 @@ def _refused(event: str, level: int, error: AgentGuardError, call_id: str | None
     """Report a call that never reached a guard, which would otherwise have done so."""
     emit(event, None, level, tool=error.tool_name, code=error.code)
     return Observation(False, error.feedback, None, error, error.tool_name, call_id)
-
-
-def _signal_in(error: BaseException) -> BaseException | None:
-    """Return what is meant for the program rather than the model, also from a task group."""
-    if isinstance(error, BaseExceptionGroup):
-        return next((s for s in map(_signal_in, error.exceptions) if s is not None), None)
-    steers = frameworks.is_control_flow(error) and not frameworks.is_feedback(error)
-    return error if steers or isinstance(error, ApprovalRequired | ConfigurationError) else None

@@ -16,7 +16,8 @@ from agentguard.core.errors import ConfigurationError, ValidationError
 from agentguard.core.kinds import kind_of
 from agentguard.decorator import guard
 from agentguard.llm import ModelRequest
-from agentguard.llm.responses import consumption_of
+from agentguard.llm.requests import request_to
+from agentguard.llm.responses import usage_of
 from agentguard.policy import Options
 
 DEFAULT_OUTPUT_CAP = 4096
@@ -24,6 +25,7 @@ DEFAULT_OUTPUT_CAP = 4096
 Ask: TypeAlias = Callable[[list[Message], Schemas], Awaitable[ModelReply]]
 Describe: TypeAlias = Callable[[list[Message], Schemas], ModelRequest]
 
+_CAPS = ("max_completion_tokens", "max_tokens")
 _OURS_TO_SET = ("model", "messages", "tools", "system", "stream", "n")
 
 
@@ -54,17 +56,20 @@ def without_retries(client: Any, expected: str, resource: str) -> Any:
     return client.with_options(max_retries=0)
 
 
-def checked_parameters(parameters: Mapping[str, Any] | None) -> dict[str, Any]:
+def fixed_parameters(
+    parameters: Mapping[str, Any] | None, cap_name: str, cap: int
+) -> dict[str, Any]:
+    """Return the keywords that go with every request, an output cap among them."""
     for name in (parameters or {}).keys() & _OURS_TO_SET:
         raise ConfigurationError(f"parameters= cannot hold '{name}', which the run decides")
-    return dict(parameters or {})
+    fixed = dict(parameters or {})
+    cap_name = next((name for name in _CAPS if name in fixed), cap_name)
+    return fixed | {cap_name: settings.count("the output cap", fixed.get(cap_name, cap))}
 
 
 def sdk_model(
-    client: Any,
     create: Callable[..., Any],
     model: str,
-    cap: int,
     compose: Callable[[list[Message], Schemas], dict[str, Any]],
     keep: Callable[[Any], dict[str, Any]],
     options: Options,
@@ -74,19 +79,17 @@ def sdk_model(
     `keep(response)` returns what later requests must send back.
     """
     settings.text("model", model)
-    settings.count("max_output_tokens", cap)
     is_async = kind_of(create).is_async
 
     def describe(messages: list[Message], tools: Schemas) -> ModelRequest:
-        return ModelRequest(model, compose(messages, tools), cap, str(client.base_url))
+        return request_to(create, {"model": model, **compose(messages, tools)})
 
     async def send(messages: list[Message], tools: Schemas) -> ModelReply:
         response = create(model=model, **compose(messages, tools))
         response = await response if is_async else response
         if not hasattr(response, "model_dump"):  # The SDKs pass on a body that is not JSON.
             raise ValueError(f"the server of '{model}' did not answer in JSON; check its URL")
-        reply, used = read_reply(response)[1], consumption_of(response)
-        usage = used.tokens if used else None
+        reply, usage = read_reply(response)[1], usage_of(response)
         return replace(reply, usage=usage, native=keep(response), sdk_response=response)
 
     defaults: Options = {"idempotent": True}  # Asking a model again has no side effect.

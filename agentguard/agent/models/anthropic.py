@@ -28,7 +28,7 @@ def anthropic_model(
     The other arguments, and what is raised, are as for `openai_model`.
     """
     client = adapter.without_retries(client, "an anthropic.Anthropic or AsyncAnthropic", "messages")
-    fixed = {"max_tokens": max_output_tokens, **adapter.checked_parameters(parameters)}
+    fixed = adapter.fixed_parameters(parameters, "max_tokens", max_output_tokens)
 
     def compose(messages: list[Message], tools: Schemas) -> dict[str, Any]:
         request = {**fixed, "messages": _turns(messages)}
@@ -38,8 +38,7 @@ def anthropic_model(
             request["tools"] = [_definition(**tool["function"]) for tool in tools]
         return request
 
-    create, cap = client.messages.create, fixed["max_tokens"]
-    return adapter.sdk_model(client, create, model, cap, compose, _to_keep, options)
+    return adapter.sdk_model(client.messages.create, model, compose, _to_keep, options)
 
 
 def _definition(name: str, parameters: dict[str, Any], description: str = "") -> dict[str, Any]:

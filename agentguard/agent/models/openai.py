@@ -11,7 +11,6 @@ from agentguard.agent.observation import render
 from agentguard.agent.transcript import Message
 from agentguard.policy import Options
 
-_CAPS = ("max_completion_tokens", "max_tokens")
 _OPENAIS_OWN = re.compile(r"(?:^|[/:])(?:gpt-\d|o\d)")
 _REASONING = ("reasoning_content", "reasoning_details")
 
@@ -39,20 +38,18 @@ def openai_model(
             model has no known price.
     """
     client = adapter.without_retries(client, "an openai.OpenAI or AsyncOpenAI", "chat")
-    fixed = adapter.checked_parameters(parameters)
-    if not any(name in fixed for name in _CAPS):
-        # OpenAI's newer models refuse the old name, and some other servers ignore the new one.
-        is_openai = client.base_url.host.endswith(("openai.com", "azure.com"))
-        is_new_name = is_openai or _OPENAIS_OWN.search(str(model))
-        fixed["max_completion_tokens" if is_new_name else "max_tokens"] = max_output_tokens
-    cap = max(fixed[name] for name in _CAPS if name in fixed)
+    # OpenAI's newer models refuse the old name, and some other servers ignore the new one.
+    is_openai = client.base_url.host.endswith(("openai.com", "azure.com"))
+    is_new = is_openai or _OPENAIS_OWN.search(str(model))
+    cap_name = "max_completion_tokens" if is_new else "max_tokens"
+    fixed = adapter.fixed_parameters(parameters, cap_name, max_output_tokens)
 
     def compose(messages: list[Message], tools: Schemas) -> dict[str, Any]:
         request = {**fixed, "messages": [sent for m in messages if (sent := _as_sent(m))]}
         return request | {"tools": tools} if tools else request
 
     create = client.chat.completions.create
-    return adapter.sdk_model(client, create, model, cap, compose, _to_keep, options)
+    return adapter.sdk_model(create, model, compose, _to_keep, options)
 
 
 def _as_sent(message: Message) -> Message | None:
