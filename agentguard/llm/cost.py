@@ -148,7 +148,7 @@ class LLMCost(Price):
         request = await consult(call, role, describe, call)
         if not isinstance(request, ModelRequest):
             raise settings.invalid(f"what {role} returns", "a ModelRequest", request)
-        return request, request.prompt if isinstance(request.prompt, dict) else {}
+        return request, requests.as_sent(request.prompt) if isinstance(request.prompt, dict) else {}
 
     async def _count(self, call: ToolCall, text: str) -> int:
         if self._count_tokens is None:

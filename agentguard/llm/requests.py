@@ -49,12 +49,12 @@ def arguments_of(call: ToolCall) -> dict[str, Any]:
         arguments = {**getattr(call.tool.function, "keywords", {}), **call.inputs}
     except TypeError as error:
         raise ConfigurationError(f"'{call.tool_name}' was called wrongly: {error}") from None
-    return _as_sent(arguments)
+    return as_sent(arguments)
 
 
 def request_to(method: Any, keywords: Mapping[str, Any]) -> ModelRequest:
     """Describe the request that an SDK's `create` method would make with these keywords."""
-    arguments = _as_sent(keywords)
+    arguments = as_sent(keywords)
     url = read(inspect.unwrap(method, stop=inspect.ismethod), "__self__", "_client", "base_url")
     prompt = {name: arguments[name] for name in arguments if name not in _NOT_READ_BY_THE_MODEL}
     is_embedding = _module_of(method).startswith("openai.resources.embeddings")
@@ -62,7 +62,8 @@ def request_to(method: Any, keywords: Mapping[str, Any]) -> ModelRequest:
     return ModelRequest(arguments["model"], prompt, cap, None if url is None else str(url))
 
 
-def _as_sent(keywords: Mapping[str, Any]) -> dict[str, Any]:
+def as_sent(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the keywords that have a value, with `extra_body` spread out over them."""
     extra_body = keywords.get("extra_body")
     merged = {**keywords, **extra_body} if isinstance(extra_body, Mapping) else keywords
     return {name: value for name, value in merged.items() if not _is_omitted(value)}

@@ -18,7 +18,6 @@ def usage_of(response: Any) -> TokenUsage | None:
 
 def consumption_of(response: Any) -> Consumption | None:
     """Return what the response says that it used, or None if it says nothing believable."""
-    response = read(response, "sdk_response") or response  # Behind an adapter's reply.
     if read(response, "http_response", "is_closed") is True:  # From `with_raw_response`.
         try:
             response = response.http_response.json()

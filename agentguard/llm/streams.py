@@ -59,7 +59,6 @@ class _Reading:
 
     async def next_event(self) -> Any:
         """Return the next event for the caller, or `_END`."""
-        self.let_go()
         while not self._timed_out:
             try:
                 event = await self._fetch(self._wait)
@@ -86,10 +85,6 @@ class _Reading:
                 await closing
         finally:
             await self._finish(NO_VALUE)
-
-    def let_go(self) -> None:
-        """Break the cycle through the call, so that a dropped stream is noticed at once."""
-        self._call.result = None
 
     def abandon(self) -> None:
         self._is_async = False

@@ -3,6 +3,8 @@ import sys
 import pytest
 
 from agentguard import ConfigurationError, LLMCost, ModelRequest, TokenUsage, Usage, guard, session
+from agentguard.agent import anthropic_model
+from tests.llm.conftest import HELLO
 from tests.support.llm_server import Reply
 
 CACHED = {
@@ -152,3 +154,11 @@ def test_a_model_is_found_by_its_provider_or_its_prefix(model, provider, dollars
 def test_an_impossible_setting_fails_where_it_is_written(options, complaint):
     with pytest.raises(ConfigurationError, match=complaint):
         LLMCost(**options)
+
+
+def test_an_adapters_usage_keeps_what_its_response_itemised(messages, server):
+    server.script(Reply("Hi", extra_usage={"server_tool_use": {"web_search_requests": 3}}))
+    model = anthropic_model(messages.client, messages.model)
+    with session() as run:
+        model(HELLO, [])
+    assert run.usage.cost == pytest.approx((10 * 1 + 5 * 5 + 3 * 10_000) / 1e6)

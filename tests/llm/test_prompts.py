@@ -157,3 +157,9 @@ def test_embeddings_need_no_output_cap(chat):
     with session() as run:
         embed(model="text-embedding-3-small", input="Hello")
     assert run.usage.cost == pytest.approx(10 * 0.02 / 1e6)
+
+
+def test_an_argument_without_a_value_reserves_nothing():
+    prompt = {"input": "Hello", "conversation": None, "previous_response_id": None}
+    cost = LLMCost(request=lambda call: ModelRequest("gpt-4o", prompt, 1))
+    assert reserved(cost).input_tokens < 200

@@ -1,10 +1,11 @@
 import asyncio
 import contextlib
-import gc
 
 import pytest
 
 from agentguard import (
+    Budget,
+    Cache,
     CircuitBreaker,
     CircuitState,
     ConcurrencyLimiter,
@@ -88,8 +89,6 @@ async def test_a_stream_holds_its_slot_until_it_ends(api, ending):
             assert await done(enter(stream)) is stream
     else:
         del stream
-        if ending == "never read":
-            gc.collect()
     await ask()
     assert run.usage.output_tokens == (5 if ending == "drained" else 100)
 
@@ -194,3 +193,19 @@ def test_a_generator_around_a_stream_helper_is_settled_from_its_events(chat, res
         with session() as run:
             list(events(api.create.__self__.stream, **api.keywords(**asking)))
         assert run.usage.cost == api.price(10, 5)
+
+
+async def test_streams_settle_in_a_shared_store(api, tmp_path):
+    budget = Budget(max_cost=1, name="models", store=f"sqlite:///{tmp_path}/guard.db")
+    ask = api.guarded(budget=budget)
+    await api.drain(await ask(stream=True))
+    assert budget.usage.cost == api.price(10, 5)
+    await api.next(await ask(stream=True))
+    assert (budget.usage.requests, budget.usage.output_tokens) == (2, 105)
+
+
+async def test_a_cache_never_serves_a_stream_twice(chat, server):
+    ask = chat.guarded(cache=Cache(60))
+    first, second = [list(await ask(stream=True)) for _ in range(2)]
+    assert len(first) == len(second) == 4
+    assert len(server.requests) == 2
