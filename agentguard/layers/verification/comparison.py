@@ -49,7 +49,15 @@ def confidence(responses: float, doubt: float = DOUBT) -> float:
 class Comparison(Allowance):
     """One pass over a response."""
 
-    __slots__ = ("changes", "has_new_part", "is_new", "numbers", "visited")
+    __slots__ = (
+        "changes",
+        "has_new_part",
+        "is_new",
+        "lacks_fields",
+        "numbers",
+        "responses",
+        "visited",
+    )
 
     def __init__(self, shape: Shape, value: Any) -> None:
         super().__init__()
@@ -59,7 +67,8 @@ class Comparison(Allowance):
         """Numbers a little outside their range, which is to be widened."""
         self.is_new = False
         """Whether the shape has more to learn from the response than counts and ranges."""
-        self.has_new_part = False
+        self.responses = shape.seen
+        self.has_new_part = self.lacks_fields = False
         self._compare(shape, value, MAX_DEPTH)
         if self.has_new_part:
             self._excuse_other_sort()
@@ -136,6 +145,7 @@ class Comparison(Allowance):
         required = shape.required
         if record.keys() >= required:
             return
+        self.lacks_fields = True
         for key in sorted(key for key in required if key not in record):
             if child := shape.fields.get(key):
                 seen = shape.seen - child.since
@@ -163,6 +173,9 @@ class Comparison(Allowance):
             # The cells of a table have no one type, unless long experience says so.
             is_loose = len(known) > 1 or shape.path.endswith("[][]")
             evidence = shape.seen / LOOSE if is_loose else shape.seen
+            if not is_loose and kind is not NULL:
+                # An innocent change of type is rare, so a field that is seldom filled soon counts.
+                evidence = min(evidence * LOOSE, self.responses) if evidence >= 3 else evidence
             was = " or ".join(map(a, known))
             self._note(shape, kind, evidence, f"was {was} in {shape.seen} responses, now {a(kind)}")
 

@@ -42,20 +42,7 @@ _NAMES = {
     " jsonrpc retryafter retryable stack stacktrace traceback trace erroruri errorid apiversion",
 }
 _ROLES = {name: role for role, names in _NAMES.items() for name in names.split()}
-_FINE = {
-    "",
-    "0",
-    "200",
-    "ok",
-    "no",
-    "none",
-    "null",
-    "false",
-    "success",
-    "no error",
-    "noerror",
-    "n/a",
-}
+_FINE = {"", "0", "200", "ok", "none", "null", "false", "success", "no error", "noerror", "n/a"}
 _FAILED = {"error", "err", "fail", "failed", "failure"}
 
 
@@ -180,9 +167,11 @@ def _is_error(key: str, kind: str, value: Any, is_alone: bool) -> bool:
         return is_code and type(value) is int and value not in (0, 200)
     if kind is OBJECT:
         inner = _small_object(value)
-        return inner is None or (
-            str(inner.get("code", "?")).lower() not in _FINE and any(inner.values())
-        )
+        if inner is None:
+            return True
+        code = inner.get("code")
+        is_fine = code in (0, 200) or (isinstance(code, str) and code[:SHORT].lower() in _FINE)
+        return not is_fine and any(inner.values())
     if kind is LIST:
         return classify(value[0])[0] not in (NUMBER, NULL)
     return kind is BOOLEAN and value

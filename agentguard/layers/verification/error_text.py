@@ -29,15 +29,17 @@ _IS_STATUS_LINE = re.compile(_STATUS_LINE, re.I).fullmatch
 _SHOWN_STATUS = re.compile(
     rf"\b(?:http(?:/[\d.]+)?|status|code|error|returned)\W{{1,3}}({_CODE})\b(?![.,]?\d| [a-z])"
     rf"|\b(?:http|status|status code) ({_CODE})\b"
-    rf"|\b({_CODE})\W+(?:{_PHRASE}|(?:client |server )?error)\b|\b({_LONE_PHRASE})\b",
+    rf"|\b({_CODE})\W+(?:{_PHRASE}|(?:client |server )?error)\b"
+    rf"|(?:^|: )({_LONE_PHRASE})(?! \w)",
     re.I,
 ).search
 
 _ANNOUNCES_ERROR = re.compile(
-    r"(?i:(?:(?:an? )?(?:api|http|tool|server|internal|unexpected|unknown|fatal|request|network"
+    r"(?i:(?:an? )?(?:(?:api|http|tool|server|internal|unexpected|unknown|fatal|request|network"
     r"|connection|validation|database|execution) )?(?:error|exception)"
     r"(?: (?:has )?occurred[^:]{0,60}| \(?-?\d+\)?"
-    r"| (?:executing|calling|fetching|while) [^:]{1,80})?"
+    r"| (?:during|while|when|in|on|from|(?!handl|track|monitor|correct|report|logg)\w+ing)"
+    r"(?: [^:]{1,80})?(?=:))?"
     r"(?::|!|\.?$| - )|fatal:)"
     r"|[\w.]*[a-zA-Z](?:Error|Exception)(?::|\()"
     r"|Traceback \(most recent call last\)"
@@ -105,6 +107,12 @@ def sounds_like_failure(text: str) -> bool:
     return len(text) <= SHORT and _FAILURE_WORDS(text) is not None
 
 
+def is_apology(text: str) -> bool:
+    """Whether a text is one short sentence with the words of a failure."""
+    is_sentence = len(text) <= SHORT // 2 and "\n" not in text and text.count(" ") >= 2
+    return is_sentence and sounds_like_failure(text)
+
+
 def is_page(text: str) -> bool:
     return text.startswith("<") and _IS_PAGE(text) is not None
 
@@ -138,7 +146,7 @@ def find_text_error(text: str, returns_logs: bool, is_piece: bool) -> Finding | 
         return _find_markup_error(text)
     if not is_error_message(text) or is_log(text) or (is_piece and text.count(" ", 0, SHORT) < 2):
         return None
-    if returns_logs and not _IS_STATUS_LINE(text[:SHORT]):
+    if returns_logs and (text.startswith(("ERROR", "FATAL")) or "\n" in text):
         return None
     return error_finding("the response is an error message", shown_status(text), text)
 

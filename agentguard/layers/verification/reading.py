@@ -14,7 +14,7 @@ MAX_TEXT = 131_072
 _TAIL = 256
 _PADDING = " \t\r\n\ufeff"
 _STARTS_AS_JSON = re.compile(
-    r'(?:\[\s*){0,8}\{\s*(?:"|\}|$)|(?:\[\s*){1,8}(?:"|\]|$|-?[\d.]+\s*(?:,|\]\s*$)|true|false|null)'
+    r'(?:\[\s*){0,8}\{\s*(?:"|\}|$)|(?:\[\s*){1,8}(?:"|\]|$|-?[\d.]{1,40}\s*(?:,|\]\s*$)|true|false|null)'
 ).match
 _COMMA = re.compile(r"\s*,?\s*")
 _DECODER = json.JSONDecoder(strict=False)
@@ -101,7 +101,8 @@ def _is_cut_off(text: str, error: json.JSONDecodeError) -> bool:
     if error.msg.startswith("Unterminated") or error.pos == len(text):
         return True
     left_open = text.count("{") > text.count("}") or text.count("[") > text.count("]")
-    return left_open and len(text) - error.pos < _TAIL
+    ends_in_a_token = len(text) - error.pos < 6 and not text.endswith(("}", "]"))
+    return ends_in_a_token or (left_open and len(text) - error.pos < _TAIL)
 
 
 def _sample_json(head: str, tail: str) -> Any:

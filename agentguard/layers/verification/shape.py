@@ -60,6 +60,10 @@ class Shape:
     def is_id(self) -> bool:
         return _NAMES_AN_ID(self.path.removesuffix("[]").rpartition(".")[2]) is not None
 
+    def has_fixed_keys(self) -> bool:
+        """Whether some field has been there from the first response on."""
+        return any(not child.since for key in self.required if (child := self.fields.get(key)))
+
     def is_new_variant(self, label: Any) -> bool:
         return (
             type(label) is str
@@ -145,9 +149,7 @@ class Lesson:
 
 def _keys_seldom_recur(shape: Shape) -> bool:
     """Tell a map keyed by words (users, tickers) from a record: no key is usually there."""
-    if len(shape.fields) < MAP_KEYS or shape.seen < 4:
+    if len(shape.fields) < MAP_KEYS or shape.seen < 4 or shape.has_fixed_keys():
         return False
     children = shape.fields.values()
-    if any(not shape.fields[key].since for key in shape.required):
-        return False
     return sum(child.seen for child in children) < 0.3 * shape.seen * len(children)

@@ -20,11 +20,10 @@ class Sightings:
         self._seen: dict[Hashable, tuple[float, int, int]] = {}
 
     def count(self, change: Hashable, content: int) -> float:
-        """Count a sighting. The same response again says less than another one, and counts half."""
-        total, _, last_content = self._recall(change)
-        return self._store(
-            change, total + (0.5 if total and content == last_content else 1), content
-        )
+        """Count a sighting. The same response twice in a row may be one fault, and counts half."""
+        total, last, last_content = self._recall(change)
+        is_repeat = total and content == last_content and self.clock - last <= 1
+        return self._store(change, total + (0.5 if is_repeat else 1), content)
 
     def count_episode(self, change: Hashable) -> float:
         """Count a sighting, unless it only continues the previous response's."""

@@ -15,7 +15,8 @@ from agentguard.core.errors import AnomalousResponseError
 from agentguard.core.events import emit
 from agentguard.core.layer import ResultCheck
 from agentguard.core.locking import LOCK
-from agentguard.layers.verification import error_payloads, reading
+from agentguard.core.redaction import redact_line
+from agentguard.layers.verification import error_payloads, forms, reading
 from agentguard.layers.verification.baseline import Baseline
 from agentguard.layers.verification.contract import Contract
 from agentguard.layers.verification.error_text import find_text_error
@@ -109,6 +110,7 @@ class ResponseVerifier(ResultCheck):
                 is_failure=cause.is_failure,
                 status=cause.status,
                 retry_after=cause.retry_after,
+                detail=redact_line(cause.detail),
             )
             call.refuse(error)
         return value
@@ -172,6 +174,8 @@ class ResponseVerifier(ResultCheck):
         elif kind is LIST and len(value) == 1:
             error = error_payloads.find_listed_error(value[0])
         breaches = list(contract.check_body(body, value)) if contract.reads_body else []
+        if breaches and not error:
+            error = forms.find_complaint(forms.form_of(kind, value, envelope, {}), value, {})
         if error:
             # It breaks the contract by being an error, and "user not found" stays an answer.
             error.confidence = 1.0 if breaches else error.confidence
