@@ -42,7 +42,6 @@ class ModelReply:
         cut_off: Whether it ran into the output cap.
         problem: If the reply cannot be read: what to tell the model.
         native: JSON data that an adapter needs back in later requests, under its own key.
-        sdk_response: The SDK's own response, if there was one.
     """
 
     text: str = ""
@@ -51,7 +50,6 @@ class ModelReply:
     cut_off: bool = False
     problem: str = ""
     native: Mapping[str, Any] = field(default_factory=dict, repr=False)
-    sdk_response: Any = field(default=None, repr=False, compare=False)
 
 
 def read_reply(reply: Any) -> tuple[Form, ModelReply]:

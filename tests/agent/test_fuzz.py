@@ -88,7 +88,12 @@ VALUES = st.recursive(
 SCHEMAS = st.recursive(
     st.sampled_from(
         [{"type": name} for name in ("string", "integer", "number", "boolean", "null")]
-        + [{}, {"type": "string", "enum": ["a"]}, {"type": "string", "minLength": 2}]
+        + [
+            {},
+            {"$ref": "#/$defs/tree"},
+            {"type": "string", "enum": ["a"]},
+            {"type": "string", "minLength": 2},
+        ]
         + [{"type": "number", "minimum": 0, "maximum": 1}, {"type": "integer", "minimum": 0.5}]
     ),
     lambda inner: (
@@ -107,6 +112,7 @@ SCHEMAS = st.recursive(
 @given(SCHEMAS, st.lists(VALUES, min_size=5, max_size=5))
 def test_only_what_fits_its_schema_reaches_a_tool_and_valid_calls_are_unchanged(member, values):
     schema = {"type": "object", "properties": {"x": member}, "required": ["x"]}
+    schema["$defs"] = {"tree": {"type": "array", "items": {"$ref": "#/$defs/tree"}}}
     fits = jsonschema.Draft202012Validator(schema).is_valid
     box = Toolbox()
     box.add(lambda **sent: sent, name="tool", schema=schema)

@@ -62,11 +62,11 @@ def microseconds_each(calls):
         for box, row in calls
     ]
     rounds = []
-    for _ in range(3):
-        began = time.perf_counter()
+    for _ in range(5):
+        began = time.process_time()
         for box, name, text in texts:
             box.call(name, text)
-        rounds.append(time.perf_counter() - began)
+        rounds.append(time.process_time() - began)
     return min(rounds) / len(texts) * 1e6
 
 

@@ -90,7 +90,7 @@ def sdk_model(
         if not hasattr(response, "model_dump"):  # The SDKs pass on a body that is not JSON.
             raise ValueError(f"the server of '{model}' did not answer in JSON; check its URL")
         reply, usage = read_reply(response)[1], usage_of(response)
-        return replace(reply, usage=usage, native=keep(response), sdk_response=response)
+        return replace(reply, usage=usage, native=keep(response))
 
     defaults: Options = {"idempotent": True}  # Asking a model again has no side effect.
     if not getattr(getattr(options.get("policy"), "cost", None), "is_model_call", False):

@@ -33,9 +33,7 @@ def text_model(model: Model) -> Model:
         else:
             said = await counted(plain, [])
         reply = parse(said.text, _sole_parameters(tools), said.cut_off)
-        return replace(
-            reply, usage=said.usage, cut_off=said.cut_off, sdk_response=said.sdk_response
-        )
+        return replace(reply, usage=said.usage, cut_off=said.cut_off)
 
     def describe(messages: list[Message], tools: Schemas) -> ModelRequest:
         return describe_inner(_as_plain_text(messages, tools), [])  # type: ignore[no-any-return]

@@ -9,6 +9,7 @@ UNREADABLE: Final[Any] = object()
 
 MAX_LITERAL_LENGTH = 200_000
 """Python's parser needs far more time and memory for each character than JSON's does."""
+_MAX_OUTSIDE_STRINGS = 40_000
 
 _WORDS = {"true": True, "false": False, "null": None}
 _STRING_OR_COMMENT = re.compile(
@@ -39,7 +40,8 @@ def read_literal(text: str) -> Any:
 
 def _with_one_reading(text: str) -> str:
     """Return the text for Python's parser, or raise `ValueError` if that parser would guess."""
-    if _NO_LITERAL.search(_STRING_OR_COMMENT.sub(lambda m: '"' if m[2] else "", text)):
+    structure = _STRING_OR_COMMENT.sub(lambda m: '"' if m[2] else "", text)
+    if len(structure) > _MAX_OUTSIDE_STRINGS or _NO_LITERAL.search(structure):
         raise ValueError("not a literal")
     return _STRING_OR_COMMENT.sub(_keep_odd_escapes, text) if "\\" in text else text
 
