@@ -41,12 +41,14 @@ _REASONS = {
     "approval_required": "Awaiting approval",
     "approval_denied": "Approval denied",
     "outcome_unknown": "Earlier outcome unknown",
+    "unknown_tool": "No such tool",
     "store_unavailable": "Store unavailable",
     "timeout": "Out of time before it ran",
 }
 _INTERVENTIONS = {
     "duplicate_answered": "Duplicate not run again",
     "would_refuse": "Would be refused (observe mode)",
+    "run_gave_up": "Agent run stopped at its bound",
     "budget_alert": "Budget alert",
     "outcome_unknown": "Left with an unknown outcome",
 }
@@ -93,7 +95,9 @@ def _contents(trace: Trace) -> dict[str, Any]:
     tools = [summary.to_dict() for summary in summaries]
     for tool in tools:
         tool["broken"] = tool["failed"] + tool["fallbacks"]
-    by_failures = sorted(tools, key=lambda tool: -tool["broken"])
+        # Once its circuit opens, a broken tool has few failures left to show.
+        tool["unwell"] = tool["broken"] + tool["refusals"].get("circuit_open", 0)
+    by_failures = sorted(tools, key=lambda tool: -tool["unwell"])
     shown = {tool["tool"] for tool in tools[: MAX_TOOLS // 2] + by_failures[: MAX_TOOLS // 2]}
     stopped = _endings(trace, summaries, {"refused"})
     reasons: collections.Counter[str] = collections.Counter()
@@ -103,14 +107,14 @@ def _contents(trace: Trace) -> dict[str, Any]:
     return {
         **{
             name: sum(tool[name] for tool in tools)
-            for name in ("calls", "cost", "broken", "refused")
+            for name in ("calls", "cost", "unwell", "refused")
         },
         "first": moment(first),
         "last": moment(last),
         "tools": tools if len(tools) <= MAX_TOOLS else [t for t in tools if t["tool"] in shown],
         "tool_count": len(tools),
         "slowest": max(tool["p95"] or 0 for tool in tools),
-        "failing": [tool for tool in by_failures[:3] if tool["broken"]],
+        "failing": [tool for tool in by_failures[:3] if tool["unwell"]],
         "reasons": reasons.most_common(3),
         "spend": _spend(summaries, range(first // step, last // step + 1), step),
         "failures": _endings(trace, summaries, {"failed", "declined"}),
@@ -182,7 +186,7 @@ def _events(trace: Trace) -> dict[str, Any]:
             for name, tool, count in counts
             if name in _INTERVENTIONS
         ][:MAX_ROWS],
-        "changes": [event | {"state": _CIRCUIT_CHANGES[event["name"]]} for event in changes][::-1],
+        "changes": [event | {"state": _CIRCUIT_CHANGES[event["name"]]} for event in changes],
         "change_count": sum(count for name, _, count in counts if name in _CIRCUIT_CHANGES),
     }
 

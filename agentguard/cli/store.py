@@ -4,21 +4,22 @@ import dataclasses
 import enum
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import typer
 
 from agentguard.algorithms import claim
-from agentguard.algorithms.circuit import Circuit, CircuitRules
+from agentguard.algorithms.circuit import CLOSED, Circuit, CircuitRules
 from agentguard.algorithms.claim import Claim, Ending
 from agentguard.algorithms.ledger import Allowance, Ledger
-from agentguard.algorithms.machine import DAY, FOREVER
-from agentguard.cli.formats import counted, money
+from agentguard.algorithms.machine import DAY
+from agentguard.cli.formats import counted, money, to_second
 from agentguard.cli.terminal import AsJson, CommandError, say, write_json, write_table
 from agentguard.core import settings
 from agentguard.core.usage import Usage
-from agentguard.stores.base import Store
+from agentguard.observability.trace import moment
 from agentguard.stores.registry import ENVIRONMENT_VARIABLE, MEMORY, STORES
+from agentguard.stores.shared import SharedStore
 from agentguard.stores.urls import address_of
 
 Url = Annotated[
@@ -32,6 +33,10 @@ Url = Annotated[
     ),
 ]
 Key = Annotated[str, typer.Argument(help="As `store list` shows it.")]
+
+# A store keeps states and not their settings, and a reset does not depend on them.
+_ANY_CIRCUIT = CircuitRules(1, DAY, 1, None, 1, 1)
+_LAST_DATE = 2.5e11
 
 
 class Kind(enum.StrEnum):
@@ -75,7 +80,7 @@ def reset(key: Key, url: Url = "", as_json: AsJson = False) -> None:
     if machine is None or key not in store.keys(key):
         raise CommandError(f"no breaker or budget has the key '{key}'; `store list` shows them")
     was = (_breaker if machine is Circuit else _budget)(store, key)
-    rules = _circuit_rules(DAY) if machine is Circuit else Allowance()
+    rules = _ANY_CIRCUIT if machine is Circuit else Allowance()
     store.cell(machine, key, rules).apply(machine.reset)
     _confirm(as_json, {"key": key, "action": "reset", "was": was}, f"Reset {key} ({_told(was)}).")
 
@@ -105,7 +110,7 @@ def release(key: Key, url: Url = "", as_json: AsJson = False) -> None:
     _confirm(as_json, {"key": key, "action": "release"}, f"Released {key}; its next call will run.")
 
 
-def _opened(url: str) -> Store:
+def _opened(url: str) -> SharedStore:
     url = url.strip()
     if url.lower() in ("", MEMORY, "memory"):
         raise CommandError(f"name a SQLite or Redis store, with --store or {ENVIRONMENT_VARIABLE}")
@@ -116,10 +121,10 @@ def _opened(url: str) -> Store:
         path = Path(address.place)
         if not (path.is_file() and path.stat().st_size):
             raise CommandError(f"there is no store at '{path}'")
-    return STORES.open(url)
+    return cast(SharedStore, STORES.open(url))
 
 
-def _settle(store: Store, key: str, ending: Ending, ttl: float) -> None:
+def _settle(store: SharedStore, key: str, ending: Ending, ttl: float) -> None:
     is_claim = key.startswith(f"{Claim.kind}:")
     if not (is_claim and store.cell(Claim, key, ttl).apply(Claim.end, ending)):
         raise CommandError(f"'{key}' is no unknown outcome; `store list` shows those that are")
@@ -132,21 +137,19 @@ def _confirm(as_json: bool, data: dict[str, Any], sentence: str) -> None:
         say(sentence)
 
 
-# A store keeps states and no settings, so these read each state under rules that leave it as it is.
-def _circuit_rules(recovery_timeout: float) -> CircuitRules:
-    return CircuitRules(1, recovery_timeout, 1, None, 1, 1)
+def _breaker(store: SharedStore, key: str) -> dict[str, Any]:
+    circuit, _ = store.peek(Circuit, key)
+    opened = None if circuit.phase == CLOSED else moment(int(circuit.opened_at * 1e6))
+    return {"state": circuit.phase, "failures": circuit.failures, "opened": opened}
 
 
-def _breaker(store: Store, key: str) -> dict[str, Any]:
-    return {"state": store.cell(Circuit, key, _circuit_rules(FOREVER)).apply(Circuit.read)}
+def _budget(store: SharedStore, key: str) -> dict[str, Any]:
+    ledger, now = store.peek(Ledger, key)
+    ends = moment(int(ledger.ends * 1e6)) if now < ledger.ends < _LAST_DATE else None
+    return {"used": dataclasses.asdict(Usage.of(ledger.read(now, Allowance()))), "ends": ends}
 
 
-def _budget(store: Store, key: str) -> dict[str, Any]:
-    usage = Usage.of(store.cell(Ledger, key, Allowance()).apply(Ledger.read))
-    return {"used": dataclasses.asdict(usage)}
-
-
-def _unknown(store: Store, key: str) -> dict[str, Any]:
+def _unknown(store: SharedStore, key: str) -> dict[str, Any]:
     status, call_id, result = store.cell(Claim, key, DAY).apply(Claim.read)
     if status == claim.DONE and result is None:
         return {"state": "ran, but its result was not kept", "call_id": call_id}
@@ -161,9 +164,19 @@ _READERS: dict[Kind, tuple[Any, Any]] = {
 
 
 def _told(state: dict[str, Any]) -> str:
-    if "used" not in state:
-        return f"{state['state']}" + (f" (call {state['call_id']})" if "call_id" in state else "")
-    used = dict(state["used"])
-    parts = [money(used.pop("cost"))]
-    parts += [counted(count, name[:-1].replace("_", " ")) for name, count in used.items() if count]
+    if "used" in state:
+        used = dict(state["used"])
+        parts = [money(used.pop("cost"))]
+        parts += [
+            counted(count, name[:-1].replace("_", " ")) for name, count in used.items() if count
+        ]
+    else:
+        parts = [state["state"]]
+    if state.get("failures"):
+        parts.append(f"{counted(state['failures'], 'failure')} in a row")
+    parts += [
+        f"{name} {to_second(state[name])} UTC" for name in ("opened", "ends") if state.get(name)
+    ]
+    if "call_id" in state:
+        parts.append(f"call {state['call_id']}")
     return ", ".join(parts)

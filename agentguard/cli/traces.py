@@ -94,20 +94,27 @@ def show(
 ) -> None:
     """Show one session as a timeline."""
     with _reading(file, since, tenant=tenant, session=session) as trace:
-        calls = timeline(list(trace.calls()), list(trace.events()))
+        events = list(trace.events())
+        calls = timeline(list(trace.calls()), events)
     if not calls:
         raise CommandError(f"no call of session '{session}' is in '{file}'; `sessions` lists them")
     if len(tenants := sorted({call["tenant"] or "" for call in calls})) > 1:
         raise CommandError(
             f"several tenants have a session '{session}'; pick a --tenant: {tenants}"
         )
+    of_no_call = [event for event in events if event["call_id"] is None]
+    steps = list(heapq.merge(calls, of_no_call, key=lambda step: step["time"]))
     if as_json:
-        return write_json(calls)
-    began, spent = calls[0]["time"], money(sum(call["cost"] for call in calls))
+        return write_json(steps)
+    began, spent = steps[0]["time"], money(sum(call["cost"] for call in calls))
     say(f"{session}: {counted(len(calls), 'call')}, {spent}, from {formats.to_second(began)} UTC")
     rows, styles = [], []
-    for call in calls:
+    for call in steps:
         at = f"+{formats.seconds_between(began, call['time']):,.3f} s"
+        if call["type"] == "event":
+            rows.append((at, call["tool"], "", "", formats.event_line(call)))
+            styles.append("dim")
+            continue
         name = "  " * min(call["depth"], 10) + call["tool"]
         cost = money(call["cost"]) if call["cost"] else ""
         rows.append((at, name, span(call["duration"]), cost, formats.ending(call)))
@@ -181,7 +188,7 @@ def report(
     tool: OnlyTool = None,
     as_json: Annotated[bool, typer.Option("--json", help="Say where it went, in JSON.")] = False,
 ) -> None:
-    """Write one HTML page on spend, failures and what the guards stopped."""
+    """Write an HTML page on spend, failures and refusals."""
     from agentguard.cli.report import render
 
     filters = {"since": since, "tenant": tenant, "session": session, "tool": tool}

@@ -2,7 +2,10 @@
 
 from agentguard.core.call import WAITING, ToolCall
 from agentguard.core.errors import AgentGuardError
+from agentguard.core.events import Event
 from agentguard.core.outcomes import Outcome, classify, original
+from agentguard.core.session import Session
+from agentguard.core.tool import TOOLS
 
 SUCCEEDED = "succeeded"
 OUTCOMES = (SUCCEEDED, *(outcome.value for outcome in Outcome))
@@ -25,7 +28,17 @@ def ending_of(call: ToolCall, error: BaseException | None) -> tuple[str, str]:
         return SUCCEEDED, "" if call.stage else REUSED
     error = original(error)
     code = error.code if isinstance(error, AgentGuardError) else type(error).__name__
-    return classify(error, call).outcome.value, code
+    outcome, may_have_acted, _ = classify(error, call)
+    has_crashed = outcome is Outcome.INTERRUPTED and may_have_acted  # In a validator or a layer.
+    return (Outcome.FAILED if has_crashed else outcome).value, code
+
+
+def refused_early(event: Event) -> str | None:
+    """Return the tool, if this tells of a call that a toolbox or an adapter kept from any guard."""
+    if event.name == "unknown_tool":
+        return "(unknown)"  # A model can make up any number of names.
+    is_a_check = event.name == "call_refused" and event.call and event.call.tool not in TOOLS
+    return event.tool_name if is_a_check or event.name == "arguments_refused" else None
 
 
 def attempts_of(call: ToolCall) -> int:
@@ -33,12 +46,11 @@ def attempts_of(call: ToolCall) -> int:
     return call.retry + (call.stage != WAITING)
 
 
-def session_of(call: ToolCall) -> tuple[str, str]:
+def names_of(session: Session | None) -> tuple[str, str]:
     """Return the tenant, and the id of the nearest named session or else of the outermost one.
 
     An agent's run opens anonymous sessions inside the user's, which is the one they look for.
     """
-    session = call.session
     if session is None:
         return "", ""
     tenant = session.tenant or ""

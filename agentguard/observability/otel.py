@@ -19,9 +19,10 @@ from agentguard.observability.endings import (
     SUCCEEDED,
     attempts_of,
     ending_of,
-    session_of,
+    names_of,
+    refused_early,
 )
-from agentguard.observability.payloads import arguments_of, redacted, result_of
+from agentguard.observability.payloads import arguments_of, result_of, safe_copy
 from agentguard.observability.stats import UNKNOWN, stats
 
 try:
@@ -130,7 +131,7 @@ class Instrumentation:
         try:
             value = await _inside(span, proceed, call)
             if self._results and (result := result_of(call, value)) is not NO_VALUE:
-                span.set_attribute("gen_ai.tool.call.result", json.dumps(redacted(result)))
+                span.set_attribute("gen_ai.tool.call.result", json.dumps(safe_copy(result)))
             return value
         except BaseException as error:
             failure = original(error)
@@ -144,7 +145,7 @@ class Instrumentation:
             await when_finished(call, lambda *_: self._count_cost(call))
 
     def _attributes(self, call: ToolCall) -> dict[str, Any]:
-        tenant, session = session_of(call)
+        tenant, session = names_of(call.session)
         attributes = {
             _CALL_ID: call.call_id,
             "agentguard.tenant": tenant,
@@ -160,7 +161,7 @@ class Instrumentation:
                 "gen_ai.tool.call.id": models_call_id(call) or "",
             }
         if self._arguments:
-            attributes["gen_ai.tool.call.arguments"] = json.dumps(redacted(arguments_of(call)))
+            attributes["gen_ai.tool.call.arguments"] = json.dumps(safe_copy(arguments_of(call)))
         return {name: value for name, value in attributes.items() if value}
 
     def _report_ending(
@@ -198,14 +199,21 @@ class Instrumentation:
             self._cost.add(to_dollars(call.cost), {_TOOL_NAME: call.tool_name})
 
     def _hear(self, event: Event) -> None:
-        if event.name in IMPLIED_EVENTS:
+        if tool := refused_early(event):
+            code = event.data["code"]
+            self._calls.add(
+                1, {_TOOL_NAME: tool, "agentguard.outcome": "refused", "error.type": code}
+            )
+            trace.get_current_span().add_event(
+                "agentguard.refused", {_TOOL_NAME: tool, "code": code}
+            )
+        if tool or event.name in IMPLIED_EVENTS:
             return
         self._events.add(1, {_TOOL_NAME: event.tool_name, "agentguard.event": event.name})
         if event.call is not None and (span := self._spans.get(event.call)):
             data = {k: v for k, v in event.data.items() if isinstance(v, str | int | float)}
             if "error" in data:
                 data["error.type"] = str(data.pop("error")).partition(":")[0]
-            data.pop("reason", None)
             span.add_event(f"agentguard.{event.name}", data)
 
 

@@ -9,7 +9,7 @@ import math
 import pathlib
 import re
 import uuid
-from collections.abc import Mapping, Set
+from collections.abc import Iterator, Mapping, Set
 from typing import Any
 
 from agentguard.core.call import NO_VALUE, ToolCall
@@ -25,40 +25,45 @@ _MAX_DEPTH = 20
 _ITEM_SIZE = 8
 _LONGEST_INTEGER = 1 << 512
 _LONGEST_CUT_SECRET = 512
+_PLAIN = frozenset({str, int, float, bool, type(None)})
 _SPELT_OUT = (decimal.Decimal, uuid.UUID, pathlib.PurePath)
+_MAPPINGS = (dict, Mapping)
+_COLLECTIONS = (list, tuple, Set)
 _SECRET_NAME = re.compile(rf"{SECRET_NAME}|(?<![a-z])(?:auth|pin|cvv|cvc|otp)(?![a-z])", re.I)
 _LABELS = ("name", "key", "header")
 
 
-def arguments_of(call: ToolCall) -> Any:
-    """Return a snapshot of the arguments by name, without `self` and injected context."""
+def arguments_of(call: ToolCall) -> dict[str, Any]:
+    """Return the arguments by name, without `self` and injected context."""
     try:
         inputs = call.inputs
     except TypeError:  # They do not fit the signature, so the positional ones have no names.
-        return snapshot(call.kwargs | {OMITTED: OMITTED})
+        return call.kwargs | {OMITTED: OMITTED}
     parameters = call.tool.parameters.signature.parameters
-    return snapshot(
-        {
-            name: value
-            for name, value in inputs.items()
-            # A default that is not data, such as a client, is the tool's and not the call's.
-            if isinstance(value, str | int | float | None)
-            or value is not getattr(parameters.get(name), "default", NO_VALUE)
-        }
-    )
+    return {
+        name: value
+        for name, value in inputs.items()
+        # A default that is not data, such as a client, is the tool's and not the call's.
+        if type(value) in _PLAIN or value is not getattr(parameters.get(name), "default", NO_VALUE)
+    }
 
 
 def result_of(call: ToolCall, value: Any) -> Any:
-    """Return a snapshot of the result, which for a stream is its last item."""
-    return snapshot((call.stand_in or call).answer if call.tool.is_stream else value)
+    """Return the result, which for a stream is its last item, or `NO_VALUE` if there is none."""
+    return (call.stand_in or call).answer if call.tool.is_stream else value
 
 
-def snapshot(value: Any) -> Any:
-    """Return a copy as JSON data, in bounded time. It consumes no iterator and never raises."""
+def snapshot(value: Any) -> tuple[Any, int]:
+    """Return a copy as JSON data, and its rough size. It consumes no iterator and never raises."""
+    copier = _Copier()
     try:
-        return _Copier().copy(value, _MAX_DEPTH)
+        return copier.copy(value, _MAX_DEPTH), MAX_SIZE - copier.room
     except Exception:  # It may be anybody's object, and another thread may be changing it.
-        return OMITTED
+        return OMITTED, 0
+
+
+def safe_copy(value: Any) -> Any:
+    return redacted(snapshot(value)[0])
 
 
 def redacted(data: Any) -> Any:
@@ -92,26 +97,35 @@ def _is_secret_name(name: str) -> bool:
     return _SECRET_NAME.search(name) is not None
 
 
+def _fields_of_model(model: Any) -> Iterator[tuple[str, Any]]:
+    """Yield a pydantic model's fields by the names that it reads them by, so that replay can."""
+    for name, item in model:
+        alias = getattr(type(model).model_fields.get(name), "validation_alias", None)
+        yield alias if isinstance(alias, str) and not _names_a_secret(name) else name, item
+
+
 class _Copier:
     def __init__(self) -> None:
-        self._room = MAX_SIZE
+        self.room = MAX_SIZE
 
     def copy(self, value: Any, depth: int) -> Any:
-        self._room -= _ITEM_SIZE
-        if isinstance(value, enum.Enum):
+        self.room -= _ITEM_SIZE
+        if type(value) not in _PLAIN and isinstance(value, enum.Enum):
             value = value.value
         if isinstance(value, str):
             return self._text(value)
-        if value is None or isinstance(value, int):
-            return value if abs(value or 0) < _LONGEST_INTEGER else OMITTED
+        if isinstance(value, int):
+            return value if abs(value) < _LONGEST_INTEGER else OMITTED
+        if value is None:
+            return None
         if isinstance(value, float):
             return value if math.isfinite(value) else str(value)
         if not depth:
             return OMITTED
-        if isinstance(value, list | tuple | Set):
-            return self._items(value, depth - 1)
-        if isinstance(value, Mapping):
+        if isinstance(value, _MAPPINGS):
             return self._fields(value.items(), depth - 1)
+        if isinstance(value, _COLLECTIONS):
+            return self._items(value, depth - 1)
         if isinstance(value, datetime.date | datetime.time):
             return value.isoformat()
         if isinstance(value, _SPELT_OUT):
@@ -119,24 +133,24 @@ class _Copier:
         if dataclasses.is_dataclass(type(value)):
             names = [field.name for field in dataclasses.fields(value)]
             return self._fields(((name, getattr(value, name)) for name in names), depth - 1)
-        if hasattr(type(value), "model_fields"):  # A pydantic model, which yields its fields.
-            return self._fields(iter(value), depth - 1)
+        if hasattr(type(value), "model_fields"):
+            return self._fields(_fields_of_model(value), depth - 1)
         return OMITTED
 
     def _text(self, text: str) -> str:
-        if len(text) > max(self._room, _LONGEST_CUT_SECRET):
-            kept = text[: max(self._room, 0)]
+        if len(text) > max(self.room, _LONGEST_CUT_SECRET):
+            kept = text[: max(self.room, 0)]
             # The last word goes too: half of a secret may not be recognised as one.
             end = max(kept.rfind(" "), kept.rfind("\n"), len(kept) - _LONGEST_CUT_SECRET, 0)
-            self._room = 0
+            self.room = 0
             return f"{kept[:end]} {OMITTED}"
-        self._room -= len(text)
+        self.room -= len(text)
         return text
 
     def _items(self, items: Any, depth: int) -> list[Any]:
         copied = []
         for item in items:
-            if self._room <= 0:
+            if self.room <= 0:
                 copied.append(OMITTED)
                 break
             copied.append(self.copy(item, depth))
@@ -145,9 +159,9 @@ class _Copier:
     def _fields(self, fields: Any, depth: int) -> dict[str, Any]:
         copied = {}
         for key, item in fields:
-            if self._room <= 0:
+            if self.room <= 0:
                 copied[OMITTED] = OMITTED
                 break
-            name = str(self.copy(key, 0))
+            name = self._text(key) if type(key) is str else str(self.copy(key, 0))
             copied[name] = self.copy(item, depth)
         return copied

@@ -11,13 +11,21 @@ from agentguard.core.call import NO_VALUE, ToolCall
 from agentguard.core.drivers import run_sync
 from agentguard.core.errors import ConfigurationError
 from agentguard.core.events import AUDIENCE, Event
+from agentguard.core.ids import unique_id
 from agentguard.core.layer import Handler
 from agentguard.core.outcomes import original
-from agentguard.core.redaction import describe_error
-from agentguard.observability.endings import IMPLIED_EVENTS, attempts_of, ending_of, session_of
-from agentguard.observability.payloads import arguments_of, result_of
+from agentguard.core.redaction import describe_error, redact_line
+from agentguard.core.session import SESSION
+from agentguard.observability.endings import (
+    IMPLIED_EVENTS,
+    attempts_of,
+    ending_of,
+    names_of,
+    refused_early,
+)
+from agentguard.observability.payloads import arguments_of, result_of, snapshot
 from agentguard.observability.trace_format import Batch, TraceError
-from agentguard.observability.trace_writer import TraceWriter
+from agentguard.observability.trace_writer import TraceWriter, size_of
 
 _NOT_RECORDED = IMPLIED_EVENTS | {"cache_hit", "records_dropped"}
 _SMALLEST_FILE = 1_000_000
@@ -31,8 +39,7 @@ class Recorder:
         arguments: Also record arguments, with secrets redacted.
         results: Also record results, with secrets redacted.
         max_bytes: The file's size cap. Near it, the oldest records make room.
-        max_queued: Calls that may wait to be written; more are dropped and counted. By default
-            200,000, or 20,000 with arguments or results.
+        max_queued: Calls that may wait to be written; more are dropped and counted.
     """
 
     @settings.checked
@@ -43,7 +50,7 @@ class Recorder:
         arguments: bool = False,
         results: bool = False,
         max_bytes: int = 500_000_000,
-        max_queued: int | None = None,
+        max_queued: int = 200_000,
     ) -> None:
         if (
             not isinstance(path, str | os.PathLike)
@@ -54,15 +61,10 @@ class Recorder:
         self.path = Path(path).expanduser().absolute()
         self.arguments = settings.flag("arguments", arguments)
         self.results = settings.flag("results", results)
-        has_payloads = arguments or results
-        if max_queued is None:
-            max_queued = 20_000 if has_payloads else 200_000
-        self._blank = NO_VALUE if has_payloads else None
         self._writer = TraceWriter(
             self.path,
             settings.count("max_bytes", max_bytes, minimum=_SMALLEST_FILE),
             settings.count("max_queued", max_queued),
-            has_payloads,
         )
         self._hooks: dict[str, Any] = {"listener": self._hear, "watcher": self._watch}
 
@@ -85,21 +87,25 @@ class Recorder:
                 raise ConfigurationError(f"cannot record to '{self.path}': {cause}") from None
 
     def attach(self) -> None:
+        self._writer.is_in_use = True
         AUDIENCE.add(**self._hooks)
 
     def detach(self) -> None:
         AUDIENCE.remove(**self._hooks)
+        self._writer.is_in_use = False
 
     async def _watch(self, call: ToolCall, proceed: Handler) -> Any:
-        arguments = arguments_of(call) if self.arguments else self._blank
+        arguments = snapshot(arguments_of(call)) if self.arguments else None
         time, began = clock.wall(), clock.now()
         try:
             value = await proceed(call)
         except BaseException as error:
-            self._record(call, time, began, error, arguments, self._blank)
+            self._record(call, time, began, error, arguments, None)
             raise
-        result = result_of(call, value) if self.results else self._blank
-        self._record(call, time, began, None, arguments, result)
+        result = result_of(call, value) if self.results else NO_VALUE
+        self._record(
+            call, time, began, None, arguments, None if result is NO_VALUE else snapshot(result)
+        )
         return value
 
     def _record(
@@ -108,11 +114,11 @@ class Recorder:
         time: float,
         began: float,
         error: BaseException | None,
-        arguments: Any,
-        result: Any,
+        arguments: tuple[Any, int] | None,
+        result: tuple[Any, int] | None,
     ) -> None:
         outcome, code = ending_of(call, error)
-        tenant, session = session_of(call)
+        tenant, session = names_of(call.session)
         row = (
             int(time * 1e6),
             int((clock.now() - began) * 1e6),
@@ -130,19 +136,31 @@ class Recorder:
             arguments,
             result,
         )
-        self._writer.put(self._writer.calls, row)
+        self._writer.put(self._writer.calls, row, size_of(row) if arguments or result else 0)
         if call.unfinished is not None:
             self._follow_cost(call)
 
     def _hear(self, event: Event) -> None:
-        if event.name in _NOT_RECORDED:
+        if event.name == "call_succeeded":
             return
         call = event.call
-        where = (call.call_id, *session_of(call)) if call else ("", "", "")
+        names = names_of(call.session if call else SESSION.get())
+        if tool := refused_early(event):
+            self._record_refusal(event, tool, names)
+            return
+        if event.name in _NOT_RECORDED:
+            return
+        where = (call.call_id if call else "", *names)
         row = (int(event.time * 1e6), *where, event.tool_name, event.name, dict(event.data))
         self._writer.put(self._writer.events, row)
         if call is not None and event.name == "retrying":
             self._follow_cost(call)
+
+    def _record_refusal(self, event: Event, tool: str, names: tuple[str, str]) -> None:
+        code = event.data["code"]
+        error = event.data.get("error") or redact_line(f"{code}: '{event.tool_name}'")
+        call = (int(event.time * 1e6), 0, unique_id(), "", *names, tool)
+        self._writer.put(self._writer.calls, (*call, "refused", code, 0, 0, 0, error, None, None))
 
     def _follow_cost(self, call: ToolCall) -> None:
         """An open stream or an abandoned thread settles its cost after the call has returned."""

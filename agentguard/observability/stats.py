@@ -1,6 +1,5 @@
 """Running totals and live state, for a health endpoint."""
 
-import collections
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +7,7 @@ from agentguard.algorithms.circuit import Circuit
 from agentguard.algorithms.ledger import RESOURCES, UNLIMITED, Ledger
 from agentguard.core.errors import StoreUnavailableError
 from agentguard.core.locking import LOCK
-from agentguard.core.tool import TOOLS, Tally, Tool
+from agentguard.core.tool import TALLIES, TOOLS, Tally, Tool
 from agentguard.core.usage import to_dollars
 from agentguard.layers.budget import Budget
 from agentguard.layers.circuit_breaker import CircuitBreaker, CircuitState
@@ -31,7 +30,12 @@ def stats() -> dict[str, Any]:
     share. Circuits and budgets are read from their store; if it is down they are `"unknown"`.
     """
     with LOCK:
-        tools = {tool.name: _totals(tool.tally) for tool in TOOLS}
+        alive = {tool.name for tool in TOOLS}
+        tools = {
+            name: _totals(tally)
+            for name, tally in tuple(TALLIES.items())
+            if tally.calls or name in alive
+        }
         layers = {
             layer: [(placed.tool, placed.per_tool) for placed in layer.placements]
             for layer in LAYERS
@@ -73,7 +77,7 @@ class _Reader:
     def __init__(self) -> None:
         self._cells: dict[StatefulLayer, list[Cell]] = {}
         self._states: dict[str, Any] = {}
-        self._is_down: dict[str, bool] = collections.defaultdict(bool)
+        self._down: set[str] = set()
 
     def circuit(self, breaker: StatefulLayer, tool: Tool, per_tool: bool) -> str:
         states = self._read(breaker, tool, per_tool, Circuit.read)
@@ -100,7 +104,7 @@ class _Reader:
         self, layer: StatefulLayer, tool: Tool | None, per_tool: bool, read: Callable[..., Any]
     ) -> list[Any] | None:
         store = layer.store(STORES.expected())
-        if self._is_down[store.id]:
+        if store.id in self._down:
             return None
         try:
             if layer not in self._cells:
@@ -113,6 +117,6 @@ class _Reader:
                 if cell.id not in self._states:
                     self._states[cell.id] = cell.apply(read)
         except StoreUnavailableError:
-            self._is_down[store.id] = True
+            self._down.add(store.id)
             return None
         return [self._states[cell.id] for cell in cells]

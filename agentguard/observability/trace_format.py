@@ -29,6 +29,10 @@ _SCHEMA = (
     f"PRAGMA application_id = {APPLICATION_ID}",
     f"PRAGMA user_version = {VERSION}",
 )
+_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_PIECE = 500
+"""Rows encoded in one go, during which no other thread can run."""
+
 _FULL_AT = 0.75
 """The share of the size cap past which old rows go. The rest is room for the next batch."""
 
@@ -104,13 +108,16 @@ def _insert(
     # beside a busy thread it then waits 5 ms to get it back.
     if not rows:
         return
-    text = json.dumps(rows, separators=(",", ":"), check_circular=False)
+    pieces = (rows[start : start + _PIECE] for start in range(0, len(rows), _PIECE))
+    text = f"[{','.join(_to_json(piece)[1:-1] for piece in pieces)}]"
     if len(text) > max_bytes / 10 and len(rows) > 1:
         _insert(database, table, rows[: len(rows) // 2], max_bytes)
         _insert(database, table, rows[len(rows) // 2 :], max_bytes)
         return
     values = ", ".join(f"json_extract(value, '$[{index}]')" for index in range(len(rows[0])))
-    database.execute(f"INSERT INTO {table} SELECT {values} FROM json_each(?)", (text,))
+    # The OFFSET keeps the subquery apart, so that a row's text is made once, not for each column.
+    source = "SELECT value FROM json_each(?) LIMIT -1 OFFSET 0"
+    database.execute(f"INSERT INTO {table} SELECT {values} FROM ({source})", (text,))
     while _bytes_used(database) > max_bytes * _FULL_AT and _prune(database):
         pass
 

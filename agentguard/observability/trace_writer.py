@@ -1,4 +1,4 @@
-"""Carries rows from the calls to the trace file, on a thread that runs only while there is work."""
+"""Carries rows from the calls to the trace file, on a thread of its own."""
 
 import atexit
 import collections
@@ -11,7 +11,6 @@ import weakref
 from pathlib import Path
 from typing import Any
 
-from agentguard.core.call import NO_VALUE
 from agentguard.core.events import emit
 from agentguard.core.locking import LOCK
 from agentguard.core.redaction import describe_error
@@ -20,6 +19,13 @@ from agentguard.observability.payloads import redacted
 from agentguard.observability.trace_format import Batch
 
 _PAUSE = 0.1
+_IDLE = 60.0
+"""Seconds that the thread stays without work. Starting it costs a call as much as ten records."""
+
+_BATCH_SIZE = 50_000
+_MAX_QUEUED_SIZE = 50_000_000
+"""Roughly the characters of arguments and results that may wait."""
+
 _WARN_EVERY = 60.0
 _PATIENCE = 30.0
 """Seconds for which another process may hold the file before rows are dropped."""
@@ -38,12 +44,11 @@ class TraceWriter:
         dropped: Rows that this process could not write.
     """
 
-    def __init__(self, path: Path, max_bytes: int, max_queued: int, has_payloads: bool) -> None:
+    def __init__(self, path: Path, max_bytes: int, max_queued: int) -> None:
         self._path = path
         self._max_bytes = max_bytes
         self._max_queued = max_queued
-        self._has_payloads = has_payloads
-        self._batch_size = 500 if has_payloads else 20_000
+        self.is_in_use = False
         self.start_afresh()
         with LOCK:
             _WRITERS.add(self)
@@ -54,12 +59,13 @@ class TraceWriter:
         self.costs: collections.deque[Any] = collections.deque()
         self.dropped = 0
         self._dropped_in_file = self._dropped_in_log = 0
+        self._queued_size = 0
         self._cause = ""
         self._warn_after = 0.0
         self._is_running = False
 
-    def put(self, queue: collections.deque[Any], row: tuple[Any, ...]) -> None:
-        if len(queue) < self._max_queued:
+    def put(self, queue: collections.deque[Any], row: tuple[Any, ...], size: int = 0) -> None:
+        if len(queue) < self._max_queued and (not size or self._make_room(size)):
             queue.append(row)
         else:
             self.drop(1, "the queue is full")
@@ -75,9 +81,15 @@ class TraceWriter:
         """Write what is queued now, on this thread."""
         with _WRITING:
             queued = max(len(self.calls), len(self.events), len(self.costs))
-            for _ in range(queued // self._batch_size + 1):
+            for _ in range(queued // _BATCH_SIZE + 1):
                 self._write_batch()
         self._warn(now=True)
+
+    def _make_room(self, size: int) -> bool:
+        with LOCK:
+            fits = self._queued_size + size <= _MAX_QUEUED_SIZE
+            self._queued_size += size * fits
+        return fits
 
     def _start(self) -> None:
         with LOCK:
@@ -94,42 +106,49 @@ class TraceWriter:
         self.flush()
 
     def _run(self) -> None:
+        worked_at = time.monotonic()
         while True:
-            if len(self.calls) < self._batch_size:
+            if len(self.calls) < _BATCH_SIZE:
                 time.sleep(_PAUSE)
-            with _WRITING:
-                self._write_batch()
+            if self._has_work:
+                worked_at = time.monotonic()
+                with _WRITING:
+                    self._write_batch()
             self._warn(now=False)
-            with LOCK:
-                # Cleared before the look, so that a row that comes after it starts a new thread.
+            if not threading.main_thread().is_alive() and _only_we_remain():
                 self._is_running = False
-                has_work = bool(self.calls or self.events or self.costs)
-                # A daemon thread that goes on calling must not keep the program from exiting.
-                if not has_work or (not threading.main_thread().is_alive() and _only_we_remain()):
-                    break
-                self._is_running = True
-        if has_work:
-            _finish()
+                _finish()  # A daemon thread that goes on calling must not hold up the exit.
+                return
+            if not self.is_in_use or time.monotonic() > worked_at + _IDLE:
+                with LOCK:
+                    # Cleared before the look, so that a row that comes after it starts a thread.
+                    self._is_running = False
+                    if not self._has_work:
+                        return
+                    self._is_running = True
+
+    @property
+    def _has_work(self) -> bool:
+        return bool(self.calls or self.events or self.costs)
 
     def _write_batch(self) -> None:
         settled = len(self.costs)
-        calls, events = self._take(self.calls), self._take(self.events)
+        calls, events = self._take_calls(), self._take(self.events)
         # A cost must follow its call, which was queued before it.
-        is_caught_up = len(calls) < self._batch_size
+        is_caught_up = len(calls) < _BATCH_SIZE
         costs = dict(self.costs.popleft() for _ in range(settled if is_caught_up else 0))
         dropped = self.dropped - self._dropped_in_file
         if not (calls or events or costs or dropped):
             return
         try:
-            if self._has_payloads:
-                calls = [(*row[:-2], _encoded(row[-2]), _encoded(row[-1])) for row in calls]
+            calls = [_encoded(row) if row[-1] or row[-2] else row for row in calls]
             events = [(*row[:-1], json.dumps(row[-1], default=str)) for row in events]
             self.append(Batch(calls, events, list(costs.items()), dropped))
             self._dropped_in_file += dropped
         except Exception as error:
             lost = len(calls) + len(events) + len(costs)
             if trace_format.is_busy(error):  # The rest would wait as long, batch after batch.
-                while rest := self._take(self.calls) + self._take(self.events):
+                while rest := self._take_calls() + self._take(self.events):
                     lost += len(rest)
             self.drop(lost, describe_error(error))
 
@@ -145,8 +164,14 @@ class TraceWriter:
                     raise
             time.sleep(0.01)
 
+    def _take_calls(self) -> list[Any]:
+        calls = self._take(self.calls)
+        if self._queued_size:
+            self._make_room(-sum(map(size_of, calls)))
+        return calls
+
     def _take(self, queue: collections.deque[Any]) -> list[Any]:
-        return [queue.popleft() for _ in range(min(len(queue), self._batch_size))]
+        return [queue.popleft() for _ in range(min(len(queue), _BATCH_SIZE))]
 
     def _warn(self, *, now: bool) -> None:
         with LOCK:
@@ -158,8 +183,14 @@ class TraceWriter:
         emit("records_dropped", None, logging.WARNING, count=count, cause=self._cause)
 
 
-def _encoded(payload: Any) -> str | None:
-    return None if payload is NO_VALUE else json.dumps(redacted(payload))
+def size_of(call: tuple[Any, ...]) -> int:
+    """A call's row ends in the snapshots of its arguments and its result, or None for each."""
+    arguments, result = call[-2:]
+    return (arguments[1] if arguments else 0) + (result[1] if result else 0)
+
+
+def _encoded(call: tuple[Any, ...]) -> tuple[Any, ...]:
+    return *call[:-2], *[kept and json.dumps(redacted(kept[0])) for kept in call[-2:]]
 
 
 def _only_we_remain() -> bool:

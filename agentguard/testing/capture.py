@@ -12,6 +12,7 @@ from agentguard.core.outcomes import original
 from agentguard.core.session import Session
 from agentguard.core.usage import to_dollars
 from agentguard.observability.endings import IMPLIED_EVENTS, attempts_of, ending_of
+from agentguard.observability.payloads import result_of
 from agentguard.testing.swapping import tool_of
 
 
@@ -87,7 +88,7 @@ def capture_calls() -> Iterator[CapturedCalls]:
             captured.error = original(error)
             raise
         else:
-            result = (call.stand_in or call).answer if call.tool.is_stream else value
+            result = result_of(call, value)
             captured.result = None if result is NO_VALUE else result
             return value
         finally:

@@ -16,7 +16,7 @@ from agentguard.core.drivers import run_sync
 from agentguard.core.errors import ConfigurationError
 from agentguard.core.redaction import REDACTED, printable
 from agentguard.observability.endings import SUCCEEDED
-from agentguard.observability.payloads import OMITTED, redacted, snapshot
+from agentguard.observability.payloads import OMITTED, safe_copy
 from agentguard.observability.trace import open_trace
 from agentguard.observability.trace_format import VERSION, TraceError
 from agentguard.sessions import session
@@ -56,7 +56,7 @@ class ReplayCase:
     async def acheck(self, *, ignore: str | Sequence[str] = ()) -> None:
         """Like `check`, on the running event loop."""
         __tracebackhide__ = True
-        today = redacted(snapshot(await self._run()))
+        today = safe_copy(await self._run())
         ignored = tuple(f"{path}{mark}" for path in settings.several(ignore) for mark in ".[")
         changes = [
             f"  {path} {change}"
@@ -186,7 +186,9 @@ def _read_export(path: Path) -> list[dict[str, Any]]:
             record = None
         match record:
             case {"version": version} if version != VERSION:
-                raise TraceError(f"line {number} of '{path}' is of format {version}, not {VERSION}")
+                raise TraceError(
+                    f"line {number} of '{path}' is of format {version!r}, not {VERSION}"
+                )
             case {"version": _, "type": "call", "tool": str(), "outcome": str()}:
                 calls.append(record)
             case {"version": _, "type": "event" | ""}:

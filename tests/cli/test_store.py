@@ -1,0 +1,84 @@
+import contextlib
+import time
+from datetime import datetime
+from pathlib import Path
+
+import pytest
+
+from agentguard import (
+    Budget,
+    BudgetExceededError,
+    CircuitBreaker,
+    CircuitOpenError,
+    OutcomeUnknownError,
+    configure,
+    guard,
+)
+from agentguard.stores.registry import STORES
+from agentguard.testing import Fault, inject_faults
+from tests.support import redis
+from tests.support.kinds import attempt
+
+
+@pytest.fixture(params=["sqlite", "redis"])
+def url(request, tmp_path, monkeypatch):
+    with contextlib.ExitStack() as stack:
+        url = f"sqlite:///{tmp_path}/guard.db"
+        if request.param == "redis":
+            if not redis.is_installed():
+                pytest.skip("redis-server is not installed")
+            url = stack.enter_context(redis.RedisServer(tmp_path)).url
+        monkeypatch.setenv("AGENTGUARD_STORE", f"{url}?timeout=20")
+        configure(store=f"{url}?timeout=20")
+        yield
+        STORES.default().close()
+
+
+def test_shows_and_closes_an_open_breaker(cli, url):
+    tool = guard(lambda: 1, name="search", circuit_breaker=CircuitBreaker(1, 3600))
+    with inject_faults(tool, OSError):
+        attempt(tool)
+    (state,) = cli("store", "list", "--json").data
+    assert (state["kind"], state["state"]) == ("breaker", "open")
+    assert abs(datetime.fromisoformat(state["opened"]).timestamp() - time.time()) < 600
+    assert isinstance(attempt(tool), CircuitOpenError)
+    assert cli("store", "reset", state["key"], "--json").data["was"]["state"] == "open"
+    assert tool() == 1
+
+
+def test_resets_one_budget_and_no_other(cli, url):
+    first, second = (
+        guard(lambda: 1, name=name, cost=0.5, budget=Budget(0.5, name=name)) for name in "ab"
+    )
+    assert first() == second() == 1
+    assert "$0.50, 1 tool call" in cli("store", "list").out
+    (state,) = cli("store", "list", "--kind", "budget", "--match", ":a:", "--json").data
+    assert "$0.50" in cli("store", "reset", state["key"]).out
+    assert first() == 1
+    assert isinstance(attempt(second), BudgetExceededError)
+    assert "no breaker or budget" in cli("store", "reset", "budget:").complaint
+
+
+@pytest.mark.parametrize(
+    ("action", "answer"), [(["release"], "ran"), (["resolve", "--result", '"sent"'], "sent")]
+)
+def test_settles_an_unknown_outcome(cli, url, action, answer):
+    tool = guard(lambda order: "ran", name="refund", at_most_once=True)
+    tool(0)
+    with inject_faults(tool, Fault(OSError, after=True)):
+        attempt(tool, 1)
+    (state,) = cli("store", "list", "--json").data
+    assert "store resolve" in cli("store", "reset", state["key"]).complaint
+    refusal = attempt(tool, 1)
+    assert isinstance(refusal, OutcomeUnknownError) and refusal.key == state["key"]
+    assert cli("store", *action, state["key"], "--json").data["action"] == action[0]
+    assert tool(1) == answer
+    assert "no unknown outcome" in cli("store", "release", state["key"]).complaint
+
+
+def test_a_missing_or_foreign_store_gets_one_line(cli):
+    configure(record="traces.db")
+    assert "--store" in cli("store", "list").complaint
+    assert "no store at" in cli("store", "list", "--store", "sqlite:///missing.db").complaint
+    assert "not an agentguard store" in cli("store", "list", "--store", "traces.db").complaint
+    assert not Path("missing.db").exists()
