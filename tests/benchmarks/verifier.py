@@ -1,6 +1,6 @@
 """Score the response verifier on recorded traffic, and time it beside awesome-agentguard.
 
-    python tests/benchmarks/verifier.py DATA_FOLDER [--peer PEER_PYTHON] [--by-tool]
+    python -m tests.benchmarks.verifier DATA_FOLDER [--peer PEER_PYTHON] [--by-tool]
 
 DATA_FOLDER holds responses.jsonl.gz. The peer also imports as `agentguard`, so it runs in an
 interpreter of its own, which executes this same file.

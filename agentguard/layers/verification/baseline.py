@@ -60,8 +60,10 @@ class Baseline:
         value: Any,
         envelope: Envelope | None,
         threshold: float,
+        *,
         learn: bool,
         is_retry: bool,
+        is_piece: bool,
     ) -> tuple[list[Finding], list[str]]:
         """Return what is unusual in a response, and the changes that it led us to adopt."""
         known = self.shapes
@@ -71,9 +73,9 @@ class Baseline:
         is_familiar = False
         if shape:
             comparison = Comparison(shape, value)
-            if not comparison.is_new and form in self.accepted:
+            if not comparison.is_new and (form in self.accepted or len(known) == 1):
                 if learn:
-                    self._count(comparison)
+                    self._count(form, comparison)
                 return [], []
             changes += comparison.changes.values()
             is_familiar = not comparison.lacks_fields
@@ -86,6 +88,10 @@ class Baseline:
             unfamiliar = 0.0 if shape else confidence(self.responses(), forms.OUTAGE_DOUBT)
             error.confidence = max([unfamiliar, *(finding.confidence for finding in findings)])
             return [error, *findings], []
+        if is_piece:
+            # A stream's last item often differs from the thousand before it.
+            changes = [c for c in changes if c.path and c.fault not in _ABSENCES]
+            findings = [change.finding for change in changes]
         if not learn:
             return findings, []
         strong = [change for change in changes if change.finding.confidence >= threshold]
@@ -93,9 +99,11 @@ class Baseline:
             return [], [change.finding.text for change in strong]
         return findings, []
 
-    def _count(self, comparison: Comparison) -> None:
+    def _count(self, form: str, comparison: Comparison) -> None:
         with LOCK:
             self.sightings.clock += 1
+            if form not in self.accepted:
+                self.sightings.count_episode((form, "", form))
             for shape in comparison.visited:
                 shape.seen += 1
             for shape, number in comparison.numbers:

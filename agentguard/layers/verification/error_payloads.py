@@ -43,6 +43,7 @@ _NAMES = {
 }
 _ROLES = {name: role for role, names in _NAMES.items() for name in names.split()}
 _FINE = {"", "0", "200", "ok", "none", "null", "false", "success", "no error", "noerror", "n/a"}
+_PLAIN = frozenset({str, int, float, bool, list, dict})
 _FAILED = {"error", "err", "fail", "failed", "failure"}
 
 
@@ -178,15 +179,23 @@ def _is_error(key: str, kind: str, value: Any, is_alone: bool) -> bool:
 
 
 def open_envelope(payload: Mapping[Any, Any]) -> Envelope | None:
-    """Return the object as an envelope, unless its keys alone show that it is data."""
-    if len(payload) > MAX_ENVELOPE_KEYS or not _may_be_envelope(tuple(payload)):
+    """Return the object as an envelope, unless a glance shows that it is data."""
+    if len(payload) > MAX_ENVELOPE_KEYS or (data_keys := _data_keys(tuple(payload))) is None:
         return None
+    filled = 0
+    for key in data_keys:
+        value = payload[key]
+        if type(value) in _PLAIN and value and (filled := filled + 1) > MAX_DATA_KEYS:
+            return None
     return Envelope(payload)
 
 
 @lru_cache(maxsize=1024)
-def _may_be_envelope(keys: tuple[object, ...]) -> bool:
-    return any(_role(key) <= _LABEL for key in keys)
+def _data_keys(keys: tuple[object, ...]) -> list[object] | None:
+    """Return the keys that hold data, or None if no key could mark an error."""
+    if all(_role(key) > _LABEL for key in keys):
+        return None
+    return list(filter(is_data_key, keys))
 
 
 def find_payload_error(envelope: Envelope) -> Finding | None:

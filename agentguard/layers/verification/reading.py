@@ -28,8 +28,10 @@ class BrokenResponse(Exception):
         self.finding = finding
 
 
-def body_of(response: Any) -> Any:
+def body_of(response: Any, is_required: bool) -> Any:
     """Return the body of an HTTP response object if it is in memory, and other values as they are.
+
+    A status that promises no content leaves the body out, unless it `is_required`.
 
     Raises:
         BrokenResponse: The object has a failing status.
@@ -47,7 +49,7 @@ def body_of(response: Any) -> Any:
         finding = error_finding("the response has a failing status", int(status), confidence=1.0)
         finding.retry_after = retry_after_of(response)
         raise BrokenResponse(finding)
-    if status in (204, 205) or status >= 300:
+    if (status in (204, 205) or status >= 300) and not is_required:
         return UNREAD
     # The public `content` and `text` of most clients would read a stream to its end.
     held = getattr(response, "__dict__", {})

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from itertools import islice
 from typing import Any
 
-MEMORY = 200
+MEMORY = 1000
 """Responses after which a change that has not recurred is forgotten."""
 
 MAX_CHANGES = 4000

@@ -163,7 +163,7 @@ class ResponseVerifier(ResultCheck):
     ) -> list[Finding]:
         contract = self._contract
         is_piece = call is not None and call.tool.is_stream
-        body = reading.body_of(response)
+        body = reading.body_of(response, contract.reads_body)
         kind, value = reading.decode(body, contract.has_fields, is_piece)
         envelope = error = None
         if kind is OBJECT:
@@ -183,7 +183,15 @@ class ResponseVerifier(ResultCheck):
         if breaches or value is UNREAD or (is_piece and kind is STRING):
             return breaches
         is_retry = call is not None and call.retry > 0
-        findings, adopted = baseline.review(kind, value, envelope, self._threshold, learn, is_retry)
+        findings, adopted = baseline.review(
+            kind,
+            value,
+            envelope,
+            self._threshold,
+            learn=learn,
+            is_retry=is_retry,
+            is_piece=is_piece,
+        )
         if adopted:
             emit("response_change_adopted", call, logging.WARNING, tool=name, changes=adopted[:10])
         return findings

@@ -93,3 +93,16 @@ def test_the_model_is_told_the_redacted_first_line_of_an_error_payload():
     assert "user not found" in feedback
     assert "abc123" not in feedback
     assert "line 3" not in feedback
+
+
+@pytest.mark.parametrize(
+    ("last", "passes"),
+    [({"done": True}, True), ({"n": 1, "text": None}, True), ({"n": "1", "text": "a"}, False)],
+)
+def test_a_stream_may_end_with_another_item_but_not_change_a_type(last, passes):
+    @guard(verify_response=True)
+    def stream():
+        yield from [{"n": 1, "text": "a"}] * 50
+        yield last
+
+    assert isinstance(attempt(list, stream()), list if passes else AnomalousResponseError)

@@ -140,7 +140,7 @@ def test_glitches_far_apart_are_never_adopted():
     verifier = trained()
     for seed in range(5):
         assert verifier.verify(an_order(without="total", seed=seed)).is_anomalous
-        flags(verifier, responses(count=210))
+        flags(verifier, responses(count=1010))
 
 
 def test_a_field_added_later_becomes_expected():

@@ -162,3 +162,8 @@ def test_any_json_is_readable_and_its_baseline_loads(stream):
     for value in stream * 3:
         assert "could not be read" not in verifier.verify(value).reason
     ResponseVerifier(baseline=json.loads(json.dumps(verifier.export_baseline(), allow_nan=False)))
+
+
+def test_no_content_is_fine_unless_fields_are_required():
+    assert not trained().verify(httpx.Response(204)).is_anomalous
+    assert ResponseVerifier(["id"]).verify(httpx.Response(204)).is_anomalous
