@@ -92,6 +92,14 @@ class TaskWaiter:
             timer.cancel()
         self._woken = self.loop.create_future()
 
+    async def wait_until_readable(self, descriptor: int, seconds: float) -> None:
+        """Like `wait`, but also return once there is something to read."""
+        self.loop.add_reader(descriptor, self.wake)
+        try:
+            await self.wait(seconds)
+        finally:
+            self.loop.remove_reader(descriptor)
+
     def wake(self) -> None:
         if not self._woken.done():
             self._woken.set_result(None)

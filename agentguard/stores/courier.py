@@ -1,14 +1,16 @@
 """Gets each command to a shared store and its reply back, for threads and event loops alike.
 
-A sync caller that finds the line free uses it itself. Everything else is left to one thread, which
+A caller that finds the line free uses it itself. Everything else is left to one thread, which
 also tries again after an outage and renews leases.
 """
 
 import contextlib
 import math
+import os
 import queue
 import threading
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Generator
 from time import monotonic, sleep
 from typing import Any
 
@@ -38,14 +40,17 @@ class Courier:
         With no `loop` this blocks, and never suspends.
         """
         outbox = self.outbox
-        if not command.must_arrive and outbox.patience() <= 0:
+        is_idle = outbox.is_idle()
+        if not (is_idle or command.must_arrive) and outbox.is_stalled():
             return
-        has_time = limit is None or limit > self._transport.timeout
-        may_send = loop is None and has_time and self._transport.is_connected and not outbox
-        outbox.fresh.append(command)
+        gives_up_at = math.inf if limit is None else monotonic() + max(limit, GRACE)
         try:
-            if may_send and not outbox.failures:
-                self._attempt(wait=False)
+            if is_idle and loop is not None:
+                await self._send_from_loop(command, loop)
+            else:
+                outbox.fresh.append(command)
+                if is_idle and (limit is None or limit > self._transport.timeout):
+                    self._with_line(outbox.attempt)
         finally:
             if outbox:
                 self.ring()
@@ -53,9 +58,9 @@ class Courier:
         if command.is_settled or self._line_holder == threading.get_ident():
             return
         command.waiter = waiter = ThreadWaiter() if loop is None else TaskWaiter(loop)
-        gives_up_at = math.inf if limit is None else monotonic() + max(limit, GRACE)
-        while not command.is_settled and self._on_duty.locked():
-            if (seconds := min(outbox.patience(), gives_up_at - monotonic())) <= 0:
+        since = monotonic()
+        while not command.is_settled:
+            if (seconds := min(outbox.patience(since), gives_up_at - monotonic())) <= 0:
                 return
             await waiter.wait(seconds)
 
@@ -76,11 +81,12 @@ class Courier:
         self._summon()
 
     def flush(self) -> int:
-        """Wait, for at most the timeout, until nothing is left to send. Return how much is."""
+        """Wait, for at most the timeout, until all is sent. Return how much is not."""
         gives_up_at = monotonic() + self._transport.timeout
-        while self.outbox and monotonic() < gives_up_at:
+        while (self.outbox or self._line.locked()) and monotonic() < gives_up_at:
             self.ring()
             sleep(0.01)
+        self._with_line(self._transport.close)  # SQLite then folds its log into the one file.
         return len(self.outbox)
 
     def close(self) -> None:
@@ -89,14 +95,34 @@ class Courier:
         with self._line:
             self._transport.close()
 
-    def _attempt(self, *, wait: bool) -> None:
-        if self._line.acquire(wait):
+    async def _send_from_loop(self, command: Command, loop: Any) -> None:
+        """Spare a lone task two changes of thread.
+
+        It does not hold the line while it waits, so a loop that stops or blocks holds nobody up.
+        """
+        outbox = self.outbox
+        outbox.fresh.append(command)
+        if not self._with_line(outbox.start, command):
+            return
+        await _next_turn()  # A server on this machine has often answered by then.
+        command.waiter = waiter = TaskWaiter(loop)
+        if (descriptor := self._with_line(outbox.collect, command, True)) is not None:
             try:
-                self._line_holder = threading.get_ident()
-                self.outbox.attempt()
+                await waiter.wait_until_readable(descriptor, GRACE)
             finally:
-                self._line_holder = 0
-                self._line.release()
+                os.close(descriptor)
+            self._with_line(outbox.collect, command, False)
+
+    def _with_line(self, work: Callable[..., Any], *arguments: Any, wait: bool = False) -> Any:
+        """Return what the work does, or None if someone else has the line."""
+        if not self._line.acquire(wait):
+            return None
+        try:
+            self._line_holder = threading.get_ident()
+            return work(*arguments)
+        finally:
+            self._line_holder = 0
+            self._line.release()
 
     def _summon(self) -> None:
         if not self._is_closed and self._on_duty.acquire(blocking=False):
@@ -104,7 +130,7 @@ class Courier:
                 threading.Thread(target=self._serve, name="agentguard-store", daemon=True).start()
             except RuntimeError:  # The interpreter is shutting down, or has no threads left.
                 self._on_duty.release()
-                self._attempt(wait=False)
+                self._with_line(self.outbox.attempt)
 
     def _serve(self) -> None:
         try:
@@ -129,8 +155,14 @@ class Courier:
                 for renew in self._renewals.copy():
                     renew()
             if outbox:
-                self._attempt(wait=True)
+                self._with_line(outbox.attempt, wait=True)
             if not outbox or (outbox.failures > 1 and not outbox.fresh):
                 pause = min(_RETRY_AFTER if outbox else _RETIRE_AFTER, renew_at - monotonic())
                 with contextlib.suppress(queue.Empty):
                     self._bell.get(timeout=max(pause, 0))
+
+
+@types.coroutine
+def _next_turn() -> Generator[None, None, None]:
+    """What `asyncio.sleep(0)` does, without loading asyncio into programs that have no loop."""
+    yield

@@ -5,9 +5,12 @@ whether it ran.
 """
 
 import collections
+import contextlib
 import math
+import os
+from dataclasses import dataclass
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any
 
 from agentguard.core.errors import ConfigurationError
 from agentguard.stores.commands import Command, Outage, wake_callers
@@ -20,7 +23,8 @@ _BATCH_SIZE = 64
 _RECENT = 5.0
 
 
-class _Batch(NamedTuple):
+@dataclass(slots=True)
+class _Batch:
     number: int
     commands: list[Command]
     requests: list[Any]
@@ -28,7 +32,7 @@ class _Batch(NamedTuple):
 
 
 class Outbox:
-    """Any thread may add to the queues. Only one at a time may call `attempt`.
+    """Any thread may add to the queues. Only one at a time may start, collect or attempt.
 
     Attributes:
         fresh: Commands whose callers are waiting.
@@ -43,20 +47,30 @@ class Outbox:
         self._transport = transport
         self._batches = 0
         self._in_doubt: _Batch | None = None
-        self._failed_at = -math.inf
+        self._failed_at = self._attempted_at = -math.inf
         self._stalls_at: float | None = None
 
     def __len__(self) -> int:
         batch = self._in_doubt
         return len(self.fresh) + len(self.overdue) + (len(batch.commands) if batch else 0)
 
-    def patience(self) -> float:
-        """Return for how much longer an answer is worth waiting for.
+    def is_idle(self) -> bool:
+        """Whether the store is connected and well, and nothing is waiting for it."""
+        is_busy = self.fresh or self.overdue or self._in_doubt or self.failures
+        return not is_busy and self._transport.is_connected
 
-        It runs from the start of the attempt under way, so a long queue that moves is no outage.
+    def patience(self, since: float) -> float:
+        """Return for how much longer a caller who came at `since` should wait for an answer.
+
+        It runs from the start of the latest attempt, so a long queue that moves is no outage.
         """
-        stalls_at, now = self._stalls_at, monotonic()
-        return self._allowance(now) if stalls_at is None else stalls_at - now
+        stalls_at = self._stalls_at
+        if stalls_at is None:
+            stalls_at = max(since, self._attempted_at) + self._allowance(since)
+        return stalls_at - monotonic()
+
+    def is_stalled(self) -> bool:
+        return self.patience(monotonic()) <= 0
 
     def attempt(self) -> None:
         """Send one batch, or tell the waiting callers why that failed."""
@@ -79,7 +93,36 @@ class Outbox:
                 self._failed_at = monotonic()
                 self._fail(Outage(self._transport.explain(error)))
         finally:
-            self._stalls_at = None
+            self._attempted_at, self._stalls_at = monotonic(), None
+
+    def start(self, command: Command) -> bool:
+        """Send the one waiting command, if that can be done without blocking.
+
+        Its batch is in doubt until `collect` or the next `attempt` has read the reply.
+        """
+        is_alone = len(self) == 1 and self.fresh and self.fresh[0] is command
+        if is_alone and self._transport.is_connected:
+            batch = self._new_batch([self.fresh.popleft()], monotonic())
+            with contextlib.suppress(Exception):  # The next attempt finds out what happened.
+                if self._transport.start(batch.number, batch.requests):
+                    return True
+                self._in_doubt = None
+                self.fresh.appendleft(command)
+        return False
+
+    def collect(self, command: Command, watch: bool) -> int | None:
+        """Read the reply to a command that was started, if all of it is there.
+
+        If not, and with `watch`, return a descriptor to wait on and then to close.
+        """
+        if (batch := self._in_doubt) is not None and batch.commands[0] is command:
+            with contextlib.suppress(Exception):
+                if self._transport.has_reply():
+                    command.waiter = None
+                    self._resolve(batch)
+                elif watch:  # A copy, since another thread may close the socket meanwhile.
+                    return os.dup(self._transport.fileno())
+        return None
 
     def _allowance(self, now: float) -> float:
         return GRACE if now < self._failed_at + _RECENT else self._transport.timeout + GRACE
@@ -91,10 +134,14 @@ class Outbox:
                 if (command := queue.popleft()).is_wanted:
                     commands.append(command)
         if commands:
-            self._batches += 1
-            requests = [command.request for command in commands]
-            self._in_doubt = _Batch(self._batches, commands, requests, now)
-            self._finish(commands, self._transport.send(self._batches, requests))
+            batch = self._new_batch(commands, now)
+            self._finish(commands, self._transport.send(batch.number, batch.requests))
+
+    def _new_batch(self, commands: list[Command], now: float) -> _Batch:
+        self._batches += 1
+        requests = [command.request for command in commands]
+        self._in_doubt = batch = _Batch(self._batches, commands, requests, now)
+        return batch
 
     def _resolve(self, batch: _Batch) -> None:
         replies = self._transport.recall(batch.number, batch.requests)

@@ -14,7 +14,7 @@ from agentguard.core.drivers import run_sync
 from agentguard.core.errors import ConfigurationError, StoreUnavailableError
 from agentguard.core.events import emit
 from agentguard.core.ids import unique_id
-from agentguard.core.locking import after_fork
+from agentguard.core.locking import LOCK, after_fork
 from agentguard.core.tool import Tool
 from agentguard.stores import results
 from agentguard.stores.base import Cell, Operation, Reply, Store, Undo
@@ -47,7 +47,8 @@ class SharedStore(Store):
         self.courier = self._new_courier()
         self.tools_cut_off: set[str] = set()
         """The tools whose listeners have heard of an outage, and not yet of its end."""
-        _OPEN_STORES.add(self)
+        with LOCK:
+            _OPEN_STORES.add(self)
 
     def cell(self, machine: type[Machine], key: str, rules: Any, *, pinned: bool = False) -> Cell:
         return _SharedCell(self, Target(machine, ((_encodable(key), rules),)))
@@ -116,6 +117,8 @@ class SharedStore(Store):
 
 class _SharedCell(Cell):
     store: SharedStore
+    _latest: tuple[Any, Any, Any] = (None, None, None)
+    """The last operation, its argument and their request. Most calls ask for the same again."""
 
     def __init__(self, store: SharedStore, target: Target) -> None:
         key, rules = target.members[0]
@@ -190,7 +193,7 @@ class _SharedCell(Cell):
         await store.courier.deliver(command, _loop_of(call), call.time_to_wait)
         if command.reply is not NO_VALUE:
             return cast(Reply, command.reply)
-        if command.error is not None or store.courier.outbox.patience() <= 0:
+        if command.error is not None or store.courier.outbox.is_stalled():
             store.report_outage(call, str(command.error or self._silence))
         return None
 
@@ -214,12 +217,17 @@ class _SharedCell(Cell):
         must_arrive: bool,
         undo: Undo[Any] | None = None,
     ) -> Command:
-        def take_back(reply: Any) -> None:
-            if undo is not None and (opposite := undo(reply)):
-                self.store.courier.post(self._command(*opposite, must_arrive=True), first=True)
+        latest = self._latest
+        if latest[0] is not operation or latest[1] != argument:
+            request = self.store.transport.prepare(self._target, operation, argument)
+            self._latest = latest = operation, argument, request
+        return Command(
+            latest[2], must_arrive, undo and (lambda reply: self._take_back(undo(reply)))
+        )
 
-        request = self.store.transport.prepare(self._target, operation, argument)
-        return Command(request, must_arrive, take_back)
+    def _take_back(self, undoing: tuple[Operation[Any], Any] | None) -> None:
+        if undoing is not None:
+            self.store.courier.post(self._command(*undoing, must_arrive=True), first=True)
 
     def _why_unanswered(self, command: Command) -> str:
         """Return the cause of an outage, and raise anything else."""

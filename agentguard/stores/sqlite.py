@@ -14,6 +14,7 @@ from typing import Any, TypeAlias, TypeVar
 from agentguard.algorithms.machine import Machine
 from agentguard.core import clock
 from agentguard.core.errors import ConfigurationError
+from agentguard.core.locking import LOCK
 from agentguard.stores.base import Operation
 from agentguard.stores.stand_in import StandIn
 from agentguard.stores.transport import FORMAT, Target, Transport
@@ -54,7 +55,8 @@ class SqliteTransport(Transport):
         self.timeout = timeout
         self._path = path
         self.start_afresh()
-        _TRANSPORTS.add(self)
+        with LOCK:
+            _TRANSPORTS.add(self)
 
     def prepare(self, target: Target, operation: Operation[Any], argument: Any) -> _Request:
         return target, operation, argument
@@ -216,27 +218,18 @@ def _text_of(state: Any) -> str:
     return _to_json({name: getattr(state, name) for name in state.__slots__})
 
 
-_held_for_fork: list[SqliteTransport] = []
+_forking = threading.local()
 
 
 def _close_before_fork() -> None:
     """A child that inherits a connection believes it holds the parent's locks, and loses writes."""
-    for transport in sorted(_TRANSPORTS, key=id):
-        transport.lock.acquire()
-        _held_for_fork.append(transport)
+    with LOCK:
+        transports = sorted(_TRANSPORTS, key=id)
+    _forking.locks = contextlib.ExitStack()
+    for transport in transports:
+        _forking.locks.enter_context(transport.lock)
         transport.close()
 
 
-def _carry_on_after_fork() -> None:
-    held = _held_for_fork.copy()
-    _held_for_fork.clear()
-    for transport in held:
-        transport.lock.release()
-
-
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_close_before_fork,
-        after_in_parent=_carry_on_after_fork,
-        after_in_child=_held_for_fork.clear,
-    )
+    os.register_at_fork(before=_close_before_fork, after_in_parent=lambda: _forking.locks.close())

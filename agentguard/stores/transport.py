@@ -54,6 +54,18 @@ class Transport:
         """Run the requests in order, atomically. Return each one's reply, or its own error."""
         raise NotImplementedError
 
+    def start(self, number: int, requests: Sequence[Any]) -> bool:
+        """Like `send`, but leave the replies to `recall`. Return False if that would block."""
+        return False
+
+    def has_reply(self) -> bool:
+        """Say whether `recall` of the batch that was started would return without blocking."""
+        raise NotImplementedError
+
+    def fileno(self) -> int:
+        """Return the descriptor on which the reply to the batch that was started will come."""
+        raise NotImplementedError
+
     def recall(self, number: int, requests: Sequence[Any]) -> list[Any] | None:
         """Return the last batch's replies, or None if it changed nothing and now never will."""
         raise NotImplementedError

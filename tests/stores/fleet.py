@@ -5,10 +5,9 @@ exists, and lasts for as long as TOOL.hold does.
 """
 
 import contextlib
-import json
+import logging
+import multiprocessing
 import os
-import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -54,30 +53,31 @@ class Fleet:
     def __init__(self, folder):
         self.folder = folder
         self.workers = []
+        # Forks of a process that has only imported these start far sooner than new interpreters.
+        self._context = multiprocessing.get_context("forkserver")
+        self._context.set_forkserver_preload(
+            [__name__, "pydantic.type_adapter", "redis", "structlog"]
+        )
 
     def start(self, url, count):
-        command = [sys.executable, "-m", __name__, str(self.folder)]
-        started = [
-            subprocess.Popen(
-                command,
-                cwd=Path(__file__).parents[2],
-                env=os.environ | {"AGENTGUARD_STORE": url},
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                text=True,
-            )
-            for _ in range(count)
-        ]
+        started = []
+        for _ in range(count):
+            ours, theirs = self._context.Pipe()
+            worker = self._context.Process(target=serve, args=(url, self.folder, theirs))
+            worker.start()
+            theirs.close()
+            worker.pipe = ours
+            started.append(worker)
         self.workers += started
         self.outcomes(started)
         return started
 
     def order(self, workers, tool, threads=1, calls=1, approved=()):
         for worker in workers:
-            print(json.dumps([tool, threads, calls, approved]), file=worker.stdin, flush=True)
+            worker.pipe.send((tool, threads, calls, approved))
 
     def outcomes(self, workers):
-        return [outcome for worker in workers for outcome in json.loads(worker.stdout.readline())]
+        return [outcome for worker in workers for outcome in worker.pipe.recv()]
 
     def run(self, workers, *order, **options):
         self.order(workers, *order, **options)
@@ -94,10 +94,13 @@ class Fleet:
     def stop(self):
         for worker in self.workers:
             worker.kill()
-            worker.communicate(timeout=PATIENCE)
+            worker.join(PATIENCE)
+            worker.pipe.close()
 
 
-def serve(folder):
+def serve(url, folder, pipe):
+    os.environ["AGENTGUARD_STORE"] = url
+    logging.disable()
     tools = {name: make_tool(name, folder / name) for name in OPTIONS}
 
     def call(name, approved):
@@ -110,10 +113,6 @@ def serve(folder):
         outcomes = together(threads, lambda: [call(name, approved) for _ in range(calls)])
         return [outcome for some in outcomes for outcome in some]
 
-    print("[]", flush=True)
-    for line in sys.stdin:
-        print(json.dumps(obey(*json.loads(line))), flush=True)
-
-
-if __name__ == "__main__":
-    serve(Path(sys.argv[1]))
+    pipe.send([])
+    while True:
+        pipe.send(obey(*pipe.recv()))

@@ -33,7 +33,7 @@ def kill_mid_call(fleet, url, *tools):
     for victim, tool in zip(victims, tools, strict=True):
         until(lambda victim=victim, tool=tool: victim.pid in fleet.runs(tool))
         victim.kill()
-        victim.wait()
+        victim.join()
         fleet.flag(tool, "hold").unlink()
 
 

@@ -23,7 +23,15 @@ from agentguard import (
     session,
 )
 from agentguard.core.ids import unique_id
-from tests.support.kinds import Gate, Script, attempt, in_background, until
+from tests.support.kinds import (
+    SINGLE_VALUE_KINDS,
+    Gate,
+    Script,
+    attempt,
+    in_background,
+    together,
+    until,
+)
 from tests.support.redis import Proxy
 
 TIMEOUT = 0.25
@@ -245,3 +253,38 @@ def test_only_the_first_call_waits_out_the_timeout(outage):
     tool = guard(lambda: "ok", rate_limit=RateLimiter(calls_per_hour=5000))
     with outage():
         assert [tool() for _ in range(2000)] == ["ok"] * 2000
+
+
+def test_threads_and_loops_keep_exact_count_while_connections_are_cut(proxy):
+    budget, runs = Budget(max_cost=10_000, name="both"), []
+    limiter = ConcurrencyLimiter(1000, name="both")
+    cost = Cost(estimate=2, actual=lambda _: 1)
+    options = {"cost": cost, "budget": budget, "concurrency_limit": limiter}
+
+    def body(order):
+        runs.append(order)
+        if order % 7 == 0:
+            proxy.lose_reply_to(('"charge",true', '"correct",true', '"release",false')[order % 3])
+
+    blocking, awaited = (guard(kind.make(body), **options) for kind in SINGLE_VALUE_KINDS)
+
+    async def tasks():
+        for wave in range(0, 60, 6):
+            await asyncio.gather(*map(awaited, range(wave, wave + 6)), return_exceptions=True)
+
+    loops = [in_background(asyncio.run, tasks()) for _ in range(2)]
+    together(3, lambda: [attempt(blocking, order) for order in range(60)])
+    assert [loop.result() for loop in loops] == [None, None]
+    assert runs
+    until(lambda: attempt(lambda: (budget.usage.cost, limiter.running)) == (len(runs), 0))
+
+
+async def test_a_loop_that_blocks_holds_no_other_caller_up(shared):
+    budget = Budget(max_cost=5, name="both")
+    blocking, awaited = (
+        guard(kind.make(lambda: "ok"), cost=1, budget=budget) for kind in SINGLE_VALUE_KINDS
+    )
+    await awaited()
+    task = asyncio.create_task(awaited())
+    await asyncio.sleep(0)
+    assert (blocking(), await task, budget.usage.cost) == ("ok", "ok", 3)

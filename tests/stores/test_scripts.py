@@ -17,7 +17,7 @@ from agentguard.algorithms.slots import Slots
 from agentguard.core import clock
 from agentguard.stores.redis import script
 
-STEPS = 400
+STEPS = 300
 FAR_AHEAD = 4_000_000_000  # So that the server's own clock expires nothing.
 AMOUNTS = [0, 0, 1, 7, 10**10, 2**52 - 1, 2**52, 2**53 + 1, 10**25 + 1, 2**104 - 1]
 

@@ -11,7 +11,7 @@ local function to_json(value)
     for name, item in pairs(value) do parts[#parts + 1] = to_json(name) .. ":" .. to_json(item) end
     return "{" .. table.concat(parts, ",") .. "}"
   end
-  for index, item in ipairs(value) do parts[index] = to_json(item) end
+  for index = 1, #value do parts[index] = to_json(value[index]) end
   return "[" .. table.concat(parts, ",") .. "]"
 end
 
@@ -49,7 +49,7 @@ local function run(kind, name, is_group, all_rules, argument, first_key)
     if problem then return problem end
     books[index] = { state, rules, cmsgpack.pack(FORMAT, state) }
   end
-  if name == "peek" then return { { books[1][1], now } } end
+  if name == "peek" then return { books[1][1], now } end
   local reply = machine[name](is_group and books or books[1][1], now, all_rules[1], argument)
   for index, book in ipairs(books) do
     local key, state, rules, before = KEYS[first_key + index], unpack(book)
@@ -59,17 +59,17 @@ local function run(kind, name, is_group, all_rules, argument, first_key)
       changed[key] = expiries[key] > now and after
     end
   end
-  return { reply == nil and NULL or reply }
+  return reply == nil and NULL or reply
 end
 
 local replies, first_key = {}, 1
 for index = 2, #ARGV do
   local kind, name, is_group, all_rules, argument = unpack(cjson.decode(ARGV[index]))
   local has_run, reply = pcall(run, kind, name, is_group, all_rules, argument, first_key)
-  replies[index - 1] = has_run and reply or { error = tostring(reply) }
+  replies[index - 1] = to_json(not has_run and { error = tostring(reply) } or reply)
   first_key = first_key + #all_rules
 end
-replies = to_json(replies)
+replies = "[" .. table.concat(replies, ",") .. "]"
 
 -- A server that is full or read-only refuses the first write, so nothing is half done.
 if next(changed) then leave_receipt(replies) end

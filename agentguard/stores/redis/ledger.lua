@@ -9,6 +9,7 @@ local function digits(amount)
 end
 
 local function add(a, b)
+  if type(a) == "number" and type(b) == "number" and math.abs(a + b) < LIMB then return a + b end
   local a1, a2, a3 = digits(a)
   local b1, b2, b3 = digits(b)
   local high, middle, low = a1 + b1, a2 + b2, a3 + b3
@@ -19,6 +20,7 @@ end
 
 -- The sign of a - b.
 local function compare(a, b)
+  if type(a) == "number" and type(b) == "number" then return a - b end
   local a1, a2, a3 = digits(a)
   local b1, b2, b3 = digits(b)
   return a1 ~= b1 and a1 - b1 or a2 ~= b2 and a2 - b2 or a3 - b3

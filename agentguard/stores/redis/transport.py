@@ -1,6 +1,5 @@
 """Runs each batch as one script, on the server's clock."""
 
-import hashlib
 import json
 import re
 from collections.abc import Sequence
@@ -11,6 +10,7 @@ from agentguard.core.ids import unique_id
 from agentguard.core.redaction import REDACTED
 from agentguard.stores.base import Operation
 from agentguard.stores.redis import script
+from agentguard.stores.redis.channel import Channel
 from agentguard.stores.redis.connections import Connector
 from agentguard.stores.redis.wire import Request, request_for
 from agentguard.stores.transport import FORMAT, Target, Transport
@@ -21,32 +21,46 @@ _from_json = json.JSONDecoder().raw_decode
 
 
 class RedisTransport(Transport):
-    _connection: Any
+    _channel: Channel
 
     def __init__(self, address: Address) -> None:
         self._connector = Connector(address.place, address.timeout)
         self.label = self._connector.label
         self.timeout = address.timeout
         self._prefix = address.prefix
-        self._script = script.source().encode()
-        self._digest = hashlib.sha1(self._script, usedforsecurity=False).hexdigest().encode()
         self.start_afresh()
 
     def prepare(self, target: Target, operation: Operation[Any], argument: Any) -> Request:
         return request_for(self._prefix, target, operation, argument)
 
     def connect(self) -> None:
-        self._connection = self._connector.new()
-        self._call(b"SCRIPT", b"LOAD", self._script)
+        connection = self._connector.new()
+        try:
+            self._channel = Channel(connection, script.source())
+        except BaseException:
+            connection.disconnect()
+            raise
         self.is_connected = True
 
     def send(self, number: int, requests: Sequence[Request]) -> list[Any]:
-        keys = [key for request in requests for key in request.keys]
-        replies = self._run(number, keys, [request.text for request in requests])
-        return list(map(self._outcome, requests, replies))
+        return list(map(self._outcome, requests, self._exchange(self._pack(number, requests))))
+
+    def start(self, number: int, requests: Sequence[Request]) -> bool:
+        if self._channel.is_quick(call := self._pack(number, requests)):
+            with self:
+                self._channel.write(call)
+                self._is_reply_due = True
+        return self._is_reply_due
+
+    def has_reply(self) -> bool:
+        with self:
+            return self._is_reply_due and self._channel.poll()
+
+    def fileno(self) -> int:
+        return self._channel.fileno()
 
     def recall(self, number: int, requests: Sequence[Request]) -> list[Any] | None:
-        replies = self._run(number, [], [])
+        replies = self._exchange(None if self._is_reply_due else self._pack(number, ()))
         return None if replies is None else list(map(self._outcome, requests, replies))
 
     def keys(self, prefix: str) -> list[str]:
@@ -63,13 +77,12 @@ class RedisTransport(Transport):
         return sorted(key for key in found if not key.startswith(_RECEIPT))
 
     def close(self) -> None:
-        self.is_connected = False
-        if self._connection is not None:
-            self._connection.disconnect()
+        was_connected, self.is_connected, self._is_reply_due = self.is_connected, False, False
+        if was_connected:
+            self._channel.close()
 
     def start_afresh(self) -> None:
-        self._connection = None
-        self.is_connected = False
+        self.close()  # redis-py shuts a socket down only in the process that opened it.
         self._receipt = f"{self._prefix}{_RECEIPT}{unique_id()}".encode()
 
     def explain(self, error: Exception) -> str:
@@ -77,25 +90,34 @@ class RedisTransport(Transport):
             error = Exception(str(error).replace(str(password), REDACTED))
         return super().explain(error)
 
-    def _run(self, number: int, keys: list[bytes], texts: list[bytes]) -> Any:
-        count = b"%d" % (len(keys) + 1)
-        reply = self._call(
-            b"EVALSHA", self._digest, count, self._receipt, *keys, b"%d" % number, *texts
-        )
-        return _from_json(reply.decode())[0]
+    def __enter__(self) -> None:
+        """Any error within the block closes the connection.
 
-    def _call(self, *words: bytes) -> Any:
-        try:
-            self._connection.send_command(*words)
-            return self._connection.read_response()
-        except BaseException:
-            # A new connection has no reply left unread, loads the script, and finds a new primary.
+        A new one has no reply left unread, loads the script again, and finds a new primary.
+        """
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        if error_type is not None:
             self.close()
-            raise
+
+    def _pack(self, number: int, requests: Sequence[Request]) -> bytes:
+        keys, arguments = [self._receipt], [b"%d" % number]
+        for request in requests:
+            keys += request.keys
+            arguments.append(request.text)
+        return self._channel.pack(keys, arguments)
+
+    def _exchange(self, call: bytes | None) -> Any:
+        """Return the reply to this call, or with None, to the one that was started."""
+        with self:
+            if call is not None:
+                self._channel.write(call)
+            self._is_reply_due = False
+            return _from_json(self._channel.read())[0]
 
     def _outcome(self, request: Request, reply: Any) -> Any:
-        if isinstance(reply, list):
-            return request.read_reply(reply[0])
+        if not isinstance(reply, dict):
+            return request.read_reply(reply)
         if "error" in reply:
             return ConfigurationError(f"{self.label} could not run an operation: {reply['error']}")
         is_newer = reply["format"] > FORMAT
