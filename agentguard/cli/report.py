@@ -3,6 +3,7 @@
 import collections
 import json
 import math
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -70,11 +71,14 @@ def render(trace: Trace, filters: dict[str, str]) -> str:
     )
     for name in ("money", "span", "percent", "counted", "to_second", "ending"):
         environment.filters[name] = getattr(formats, name)
+    with ThreadPoolExecutor(1) as pool:  # Each half is a long query, and SQLite frees the GIL.
+        sessions = pool.submit(_sessions, trace)
+        contents = _contents(trace) | {"sessions": sessions.result()}
     return environment.get_template("report.html").render(
         name=trace.path.name,
         filters=filters,
         notes=formats.losses(trace.dropped, trace.pruned),
-        **_contents(trace),
+        **contents,
     )
 
 
@@ -121,7 +125,6 @@ def _contents(trace: Trace) -> dict[str, Any]:
         "stopped": stopped,
         "max_rows": MAX_ROWS,
         **_events(trace),
-        "sessions": _sessions(trace),
     }
 
 
@@ -191,23 +194,15 @@ def _events(trace: Trace) -> dict[str, Any]:
     }
 
 
-def _sessions(trace: Trace) -> list[dict[str, Any]]:
+def _sessions(shared: Trace) -> list[dict[str, Any]]:
     """Return the dearest and the most troubled sessions, each with its latest calls."""
-    sessions = summarise_sessions(trace, ["cost", "problems"], SESSIONS_OF_EACH_SORT)
-    rows: dict[tuple[str, str], list[int]] = {
-        (session["session"], session["tenant"] or ""): [] for session in sessions
-    }
-    for session, tenant, row_ids in trace.select(
-        "session, tenant, json_group_array(rowid)",
-        rest=f"AND session {_IN_LIST} GROUP BY 1, 2",
-        values=[json.dumps([session for session, _ in rows])],
-    ):
-        if (session, tenant) in rows:
-            rows[session, tenant] = sorted(json.loads(row_ids))[-CALLS_OF_A_SESSION:]
-    calls = [list(trace.calls(f"AND rowid {_IN_LIST}", [json.dumps(ids)])) for ids in rows.values()]
-    call_ids = json.dumps([call["call_id"] for group in calls for call in group])
-    events = list(trace.events(f"AND call_id {_IN_LIST} ORDER BY rowid", [call_ids]))
-    for summary, group in zip(sessions, calls, strict=False):
+    with shared.reopened() as trace:
+        sessions = summarise_sessions(trace, ["cost", "problems"], SESSIONS_OF_EACH_SORT)
+        rows = _latest_rows(trace, sessions)
+        calls = [list(trace.calls(f"AND rowid {_IN_LIST}", [json.dumps(ids)])) for ids in rows]
+        call_ids = json.dumps([call["call_id"] for group in calls for call in group])
+        events = list(trace.events(f"AND call_id {_IN_LIST} ORDER BY rowid", [call_ids]))
+    for summary, group in zip(sessions, calls, strict=True):
         steps = summary["timeline"] = timeline(group, events)
         for step in steps:
             step["offset"] = formats.seconds_between(steps[0]["time"], step["time"])
@@ -215,3 +210,27 @@ def _sessions(trace: Trace) -> list[dict[str, Any]]:
             del step["events"][EVENTS_OF_A_CALL:]
         summary["width"] = max((step["offset"] + step["duration"] for step in steps), default=0)
     return sessions
+
+
+def _latest_rows(trace: Trace, sessions: list[dict[str, Any]]) -> list[list[int]]:
+    """Find each session's latest calls in one pass backwards, which drops a session once full."""
+    wanted = {
+        (s["session"], s["tenant"] or ""): min(s["calls"], CALLS_OF_A_SESSION) for s in sessions
+    }
+    found: dict[tuple[str, str], list[int]] = {key: [] for key in wanted}
+    before = 1 << 62
+    while wanted:
+        rows = trace.select(
+            "rowid, session, tenant",
+            rest=f"AND rowid < ? AND session {_IN_LIST} ORDER BY rowid DESC",
+            values=[before, json.dumps([session for session, _ in wanted])],
+        )
+        for before, session, tenant in rows:
+            if (key := (session, tenant)) in wanted:
+                found[key].append(before)
+                if len(found[key]) == wanted[key]:
+                    del wanted[key]
+                    break
+        else:
+            break
+    return list(found.values())

@@ -43,6 +43,12 @@ class Trace:
         given = {test: value for test, value in filters.items() if value is not None}
         return Trace(self.path, self._database, self._filters | given)
 
+    @contextlib.contextmanager
+    def reopened(self) -> Iterator["Trace"]:
+        """Give the same part on a connection of its own, for another thread."""
+        with open_trace(self.path) as whole:
+            yield Trace(self.path, whole._database, self._filters)
+
     def select(
         self,
         columns: str,

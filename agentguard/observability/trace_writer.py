@@ -190,7 +190,14 @@ def size_of(call: tuple[Any, ...]) -> int:
 
 
 def _encoded(call: tuple[Any, ...]) -> tuple[Any, ...]:
-    return *call[:-2], *[kept and json.dumps(redacted(kept[0])) for kept in call[-2:]]
+    arguments, result = call[-2:]
+    return *call[:-2], arguments and _as_json(arguments[0]), result and _as_json(result[0])
+
+
+def _as_json(data: Any) -> Any:
+    """SQLite stores a list or an object as its JSON text by itself, and anything else bare."""
+    data = redacted(data)
+    return data if type(data) in (dict, list) else json.dumps(data)
 
 
 def _only_we_remain() -> bool:

@@ -37,6 +37,18 @@ def test_answers_where_money_went_what_failed_and_what_was_stopped(cli, clock):
     assert "HTTPFault: 503 Service Unavailable" in text
     assert "flaky opened 2030-01-01 00:00:00" in text
     assert "chat 2030-01-01 00:00:00 · 2 min · 8 calls · 2 failed · 4 refused · $4.00" in text
+    assert text.count("dear 60 s · $1.50") == 2
+
+
+def test_a_long_session_shows_its_latest_calls_beside_an_older_one(cli):
+    configure(record="t.db")
+    for name, calls in (("short", 2), ("long", 100)):
+        with session(name):
+            for number in range(calls):
+                guard(lambda: 1, name=f"<{name} {number}>")()
+    timelines = Page(cli).text.partition("Sessions")[2]
+    assert (timelines.count("<short"), timelines.count("<long")) == (2, 40)
+    assert "<long 99>" in timelines
 
 
 def test_recorded_text_stays_text_and_nothing_is_fetched(cli):
