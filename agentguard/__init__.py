@@ -36,7 +36,7 @@ from agentguard.core.types import (
 )
 from agentguard.core.usage import Usage
 from agentguard.core.waiting import sleep
-from agentguard.decorator import ensure_guarded, guard
+from agentguard.decorator import ensure_guarded, guard, tool_of
 from agentguard.layers.approval import Approval
 from agentguard.layers.at_most_once import AtMostOnce
 from agentguard.layers.budget import Budget
@@ -151,4 +151,5 @@ __all__ = [
     "signal_in",
     "sleep",
     "stats",
+    "tool_of",
 ]

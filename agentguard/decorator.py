@@ -102,6 +102,12 @@ def ensure_guarded(function: _Function, /, **options: Unpack[Options]) -> _Funct
     return cast(_Function, wrapper)
 
 
+def tool_of(function: Any) -> Tool | None:
+    """Return the facts about a function that `guard` made, or None for any other."""
+    record = guarded(function)
+    return None if record is None else record.tool
+
+
 def guarded(function: Any) -> Guarded | None:
     """Return what `function` was made from, if `guard` made it."""
     target = function.__func__ if inspect.ismethod(function) else function

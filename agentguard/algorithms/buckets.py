@@ -42,7 +42,7 @@ class Buckets(Machine):
         wait = 0.0
         for bucket, size, refill in rates:
             level = used[bucket] - elapsed * refill
-            used[bucket] = level = (level if level > 0.0 else 0.0) + demand[bucket]
+            used[bucket] = level = demand[bucket] if level < 0.0 else level + demand[bucket]
             if level > size and level > size + SLACK and demand[bucket]:
                 wait = max(wait, (level - size) / refill)
         if wait > 0.0:

@@ -1,14 +1,16 @@
 """The innermost handler: calls the tool itself, and notes how far it got."""
 
-import inspect
 from typing import Any
 
 from agentguard.core.call import RAISED, RAISED_WITHOUT_ACTING, STARTED, ToolCall
 from agentguard.core.errors import ConfigurationError
-from agentguard.core.kinds import discard
+from agentguard.core.fingerprint import SCALARS
+from agentguard.core.kinds import discard, is_awaitable
 from agentguard.core.layer import Handler
 from agentguard.core.outcomes import CarriedStopIteration, classify
 from agentguard.core.tool import Tool
+
+_NEVER_AWAITABLE = SCALARS | {dict, list, tuple}
 
 
 def body_handler(tool: Tool) -> Handler:
@@ -28,7 +30,7 @@ def body_handler(tool: Tool) -> Handler:
             if isinstance(error, StopIteration):
                 raise CarriedStopIteration(error) from None
             raise
-        if hasattr(value, "__await__") and inspect.isawaitable(value):
+        if type(value) not in _NEVER_AWAITABLE and is_awaitable(value):
             discard(value)
             raise ConfigurationError(
                 f"'{tool.name}' is a plain function but returned an awaitable, whose work would "

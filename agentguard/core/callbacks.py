@@ -1,13 +1,12 @@
 """Calls the user's callbacks, which may be async when the tool is."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 from agentguard.core.call import ToolCall
 from agentguard.core.errors import AgentGuardError, ConfigurationError
 from agentguard.core.frameworks import is_control_flow
-from agentguard.core.kinds import Kind, discard, kind_of
+from agentguard.core.kinds import Kind, discard, is_awaitable, kind_of
 from agentguard.core.tool import Tool
 
 
@@ -22,7 +21,7 @@ def require_callable_from(tool: Tool, role: str, *callbacks: Any) -> None:
 async def invoke(call: ToolCall, role: str, callback: Callable[..., Any], *args: Any) -> Any:
     """Return the callback's answer, awaited if need be."""
     answer = callback(*args)
-    if not (hasattr(answer, "__await__") and inspect.isawaitable(answer)):
+    if not is_awaitable(answer):
         return answer
     if call.is_async:
         return await answer

@@ -140,6 +140,11 @@ class AnomalousResponseError(AgentGuardError):
         self.detail = detail
         self.retry_after = retry_after
 
+    def to_dict(self) -> dict[str, Any]:
+        without_detail = self.__copy__()
+        without_detail.detail = ""
+        return AgentGuardError.to_dict(without_detail)
+
     @property
     def feedback(self) -> str:
         reason = str(getattr(self.result, "reason", self.message)).rstrip(".")

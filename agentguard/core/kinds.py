@@ -58,6 +58,10 @@ def kind_of(function: Callable[..., Any]) -> Kind:
     return Kind.FUNCTION
 
 
+def is_awaitable(value: Any) -> bool:
+    return hasattr(value, "__await__") and inspect.isawaitable(value)  # The first is far faster.
+
+
 def discard(awaitable: Any) -> None:
     """Drop an awaitable that will not be awaited, without Python's warning about it."""
     if inspect.iscoroutine(awaitable):

@@ -8,6 +8,10 @@ from collections.abc import Callable
 # It is re-entrant because the garbage collector may close a guarded stream while it is held.
 LOCK = threading.RLock()
 
+# For the paths that every call takes: `try: acquire() ... finally: release()` is twice as fast as
+# `with`. With `acquire` inside the `try`, a KeyboardInterrupt cannot leave the lock held.
+acquire, release = LOCK.acquire, LOCK.release
+
 _clean_ups: list[Callable[[], None]] = []
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from cachetools import LRUCache
+from cachetools import FIFOCache
 
 from agentguard.core import clock, settings
 from agentguard.core.call import NO_VALUE, ToolCall, new_call
@@ -31,7 +31,6 @@ _SPELLER = Speller("the cache")
 _LONG_KEY = 256
 _current_session = SESSION.get
 _is_flat = SCALARS.issuperset
-_acquire, _release = LOCK.acquire, LOCK.release
 
 CACHES: "weakref.WeakSet[Cache]" = weakref.WeakSet()
 """Every cache that is alive."""
@@ -42,7 +41,7 @@ class Cache:
 
     Args:
         ttl: Seconds that a result stays fresh.
-        max_size: Results kept for each tool. The least recently used goes first.
+        max_size: Results kept for each tool. The oldest that is not being read goes first.
         key: `f(call)` that returns plain data, in place of the arguments and the instance.
         per: Who shares results: `"all"`, `"session"`, `"tenant"` or `key(call)`. By default the
             calls of one session do, and so do those outside any.
@@ -139,13 +138,27 @@ class Cache:
             return list(self._shelves.values())
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _Entry:
     value: Any
     fresh_until: float
     is_immutable: bool
     was_examined: bool
     """If not, its arguments are valid just as they are, and need no second check."""
+    was_read: bool = False
+
+
+class _Entries(FIFOCache[Any, _Entry]):
+    """Gives an entry that has been read a second chance. Unlike LRU, reading then needs no lock."""
+
+    def popitem(self) -> tuple[Any, _Entry]:
+        for _ in range(len(self)):
+            key, entry = super().popitem()
+            if not entry.was_read or entry.fresh_until <= clock.now():
+                return key, entry
+            entry.was_read = False
+            self[key] = entry
+        return super().popitem()
 
 
 class _Shelf:
@@ -154,7 +167,7 @@ class _Shelf:
     def __init__(self, cache: Cache, tool: Tool) -> None:
         self.cache = cache
         self.tool = tool
-        self.entries: LRUCache[Any, _Entry] = LRUCache(cache.max_size)
+        self.entries = _Entries(cache.max_size)
         self._id = unique_id()
         self._drops = 0
 
@@ -166,13 +179,11 @@ class _Shelf:
         return key if receiver is None else (identity(call.arguments[receiver]), key)
 
     def fresh(self, key: Hashable) -> _Entry | None:
-        try:  # Twice as fast as `with`.
-            _acquire()
+        try:
             entry = self.entries[key]
         except KeyError:
             return None
-        finally:
-            _release()
+        entry.was_read = True
         return entry if entry.fresh_until > clock.now() else None
 
     def serve(self, call: ToolCall, entry: _Entry) -> Any:
@@ -188,8 +199,9 @@ class _Shelf:
         with Place(line_id, call) as place:
             while not place.is_first:
                 await place.wait_in_time(call, "a duplicate call", None)
-            drops = self._drops
-            if (entry := self.fresh(key)) is None:
+            with LOCK:  # An entry that is getting its second chance is missing for a moment.
+                entry, drops = self.fresh(key), self._drops
+            if entry is None:
                 if place.bad_news is not None:
                     raise place.bad_news
                 call.holding += (line_id,)

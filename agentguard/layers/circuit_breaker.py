@@ -95,20 +95,18 @@ class CircuitBreaker(StatefulLayer):
         patience = max(tool.attempt_limit + _MIN_PATIENCE, self.rules.recovery_timeout)
 
         async def run(call: ToolCall) -> Any:
-            if (cell := placement.fixed) is None:
-                cell = await placement.find(call)
-            state = cell.local
+            state = placement.local
             if state is None or state.phase != CLOSED:
-                return await _run_with_ticket(call, cell, inner, patience)
+                return await _run_with_ticket(call, await placement.find(call), inner, patience)
             # A closed circuit in memory is only read, until there is something to record.
             generation = state.generation
             try:
                 value = await inner(call)
             except BaseException as error:
-                await _record(call, cell, Ticket(generation), error)
+                await _record(call, await placement.find(call), Ticket(generation), error)
                 raise
-            if state.failures or counts_every_call or call.unfinished:
-                await _record_success(call, cell, Ticket(generation, success_matters=True))
+            if state.failures > 0 or counts_every_call or call.unfinished is not None:
+                await _record_success(call, await placement.find(call), Ticket(generation))
             return value
 
         return run

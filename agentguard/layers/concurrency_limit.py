@@ -60,7 +60,7 @@ class ConcurrencyLimiter(StatefulLayer):
         placement = self.place(tool)
 
         async def run(call: ToolCall) -> Any:
-            cell = placement.fixed or await placement.find(call)
+            cell = await placement.find(call)
             holder = Holder(unique_id(), cell.store.lease)
             if not await self._acquire(call, cell, holder):
                 return await inner(call)

@@ -12,6 +12,7 @@ from agentguard.core.call import ToolCall
 from agentguard.core.errors import ConfigurationError, RateLimitError
 from agentguard.core.events import emit
 from agentguard.core.layer import Handler
+from agentguard.core.locking import acquire, release
 from agentguard.core.settings import Duration
 from agentguard.core.tool import Tool
 from agentguard.core.unfinished import run_then
@@ -21,7 +22,6 @@ from agentguard.stores.placement import Per, StatefulLayer
 
 _ONE_CALL = demand_of(1.0, 0.0)
 _SHORTEST_SLEEP = 1e-6  # Anything less may be lost in a clock's rounding.
-_take = Buckets.take
 
 
 class RateLimiter(StatefulLayer):
@@ -82,23 +82,26 @@ class RateLimiter(StatefulLayer):
                 f"tokens_per_minute cannot count the tokens of '{tool.name}' without cost=LLMCost()"
             )
         placement = self.place(tool)
+        rates, queues = self.rules, self.max_wait > 0
 
         def run(call: ToolCall) -> Awaitable[Any]:
-            cell = placement.fixed
-            if (
-                cell is None
-                or (LINES and cell.id in LINES)
-                or cell.at_once(_take, _ONE_CALL) != 0.0
-            ):
+            # In memory, and with nobody to queue behind, a token needs no coroutine of ours.
+            state = placement.local
+            if state is None or (queues and LINES):
                 return run_in_turn(call)
-            return inner(call)
+            try:
+                acquire()
+                wait = state.take(clock.now(), rates, _ONE_CALL)
+            finally:
+                release()
+            return run_in_turn(call) if wait > 0.0 else inner(call)
 
         async def run_in_turn(call: ToolCall) -> Any:
-            await self._admit(call, placement.fixed or await placement.find(call), 0)
+            await self._admit(call, await placement.find(call), 0)
             return await inner(call)
 
         async def run_model(call: ToolCall) -> Any:
-            return await self._run_model(call, placement.fixed or await placement.find(call), inner)
+            return await self._run_model(call, await placement.find(call), inner)
 
         return run_model if counts_tokens else run
 
@@ -106,7 +109,7 @@ class RateLimiter(StatefulLayer):
         """Take the tokens that the request may use, and give back those that it did not."""
         bill = await call.tool.price.open_bill(call)
         quote = bill.quote
-        if quote.unbounded:
+        if quote.unbounded and not call.tool.observing:
             raise ConfigurationError(quote.unbounded)
         reserved = quote.amounts.total_tokens
         if not await self._admit(call, cell, reserved):
@@ -163,5 +166,5 @@ class RateLimiter(StatefulLayer):
 async def _try_to_take(call: ToolCall, cell: Cell, tokens: int) -> float:
     demand = demand_of(1.0, tokens)
     return await cell.ask(
-        call, _take, demand, lambda wait: None if wait else (Buckets.give_back, demand)
+        call, Buckets.take, demand, lambda wait: None if wait else (Buckets.give_back, demand)
     )

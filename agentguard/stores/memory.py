@@ -7,11 +7,10 @@ from typing import Any
 from agentguard.algorithms.machine import FOREVER, Machine
 from agentguard.core import clock
 from agentguard.core.ids import unique_id
-from agentguard.core.locking import LOCK, after_fork
+from agentguard.core.locking import LOCK, acquire, after_fork, release
 from agentguard.stores.base import Cell, Operation, Reply, Store
 
 _FIRST_SWEEP = 256
-_acquire, _release = LOCK.acquire, LOCK.release
 _stores_with_leases: "weakref.WeakSet[MemoryStore]" = weakref.WeakSet()
 
 
@@ -81,12 +80,12 @@ class _PinnedCell(Cell):
         self._on_calendar = like.machine.on_calendar
 
     def apply(self, operation: Operation[Reply], argument: Any = None) -> Reply:
-        try:  # Twice as fast as `with`, on the path that every call takes.
-            _acquire()
+        try:
+            acquire()
             now = clock.wall() if self._on_calendar else clock.now()
             return operation(self.local, now, self.rules, argument)
         finally:
-            _release()
+            release()
 
     at_once = apply
 

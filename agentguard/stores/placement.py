@@ -174,28 +174,36 @@ class Placement:
     """A stateful layer on one tool.
 
     Attributes:
-        fixed: The cell, once known, if it is the same for every call. Read it before `find`.
+        local: The state, once known, if it is in memory and the same for every call.
     """
 
     def __init__(self, layer: StatefulLayer, tool: Tool, per_tool: bool) -> None:
         self.layer = layer
         self.tool = tool
         self.per_tool = per_tool
-        self.fixed: Cell | None = None
+        self._fixed: Cell | None = None
+        self.local: Any = None
         self._checked_in: Store | None = None
 
     async def find(self, call: ToolCall, per: Per | None = None, key: str = "") -> Cell:
         """Return the cell for this call. `per` stands in if the layer has none of its own."""
+        per = self.layer.per or per
+        is_fixed = not key and per in (None, "all", "tool")
+        if is_fixed and self._fixed is not None:
+            return self._fixed
         version = STORES.version
         self.check_names()
-        per = self.layer.per or per
         if callable(per):
             key = await scope_key(call, per) + key
         cell = self.layer.cell(per, call.session, self.tool, self.per_tool, key=key)
-        if not key and per in (None, "all", "tool"):
+        if is_fixed:
             with LOCK:
-                self.fixed = cell if version == STORES.version else None
+                if version == STORES.version:
+                    self._fixed, self.local = cell, cell.local
         return cell
+
+    def forget_cell(self) -> None:
+        self._fixed = self.local = None
 
     def check_names(self) -> None:
         store = self.layer.store()
@@ -220,7 +228,7 @@ def use_store(target: Any) -> None:
         STORES.chosen = None if target is None else store
         STORES.version += 1
         for placement in _placements():
-            placement.fixed = None
+            placement.forget_cell()
 
 
 def _placements() -> list[Placement]:

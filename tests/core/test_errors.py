@@ -58,6 +58,12 @@ def test_a_response_that_cannot_be_pickled_does_not_stop_its_error():
     assert copy.copy(error).response is error.response
 
 
+def test_an_error_payloads_words_reach_the_model_but_not_to_dict():
+    error = ag.AnomalousResponseError("odd", tool_name="t", detail="no such user")
+    assert "no such user" in error.feedback
+    assert "no such user" not in str(error.to_dict())
+
+
 def test_the_tree_has_its_aliases_and_outsiders():
     assert ag.HallucinationError is ag.AnomalousResponseError
     assert ag.ToolTimeoutError is ag.TimeoutError

@@ -181,7 +181,7 @@ def test_errors_rejections_fallbacks_and_iterators_are_never_cached(single):
     assert (results[1:3], results[4:]) == (["fallback"] * 2, ["good"] * 2)
 
 
-def test_the_least_recently_used_result_goes_first(single):
+def test_a_result_that_is_being_read_outlasts_one_that_is_not(single):
     script = Script("ran")
     tool = single.guard(script, cache=Cache(60, max_size=2))
     for key in "abacab":
