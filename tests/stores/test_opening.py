@@ -94,6 +94,20 @@ def test_a_users_own_client_serves_as_the_store(own_redis, use, single, make_cli
     assert list(own_redis.client.info("keyspace")) == ["db3"]
 
 
+def test_a_sentinels_client_finds_the_primary(own_redis, tmp_path, use):
+    settings = tmp_path / "sentinel.conf"
+    settings.write_text(f"sentinel monitor main {HOST} {own_redis.port} 1\n")
+    with RedisServer(tmp_path, str(settings), "--sentinel") as sentinel:
+        # A connection that failed to ask would go to this port, rather than to the default one.
+        sentinels = redis.Sentinel(
+            [(HOST, sentinel.port)], host=HOST, port=sentinel.port, sentinel_kwargs={}
+        )
+        store = use(sentinels.master_for("main"))
+        assert spender()() == "ok"
+        assert store.keys("budget:") == ["budget:/spend:"]
+    assert own_redis.client.exists("agentguard:budget:/spend:")
+
+
 @pytest.mark.parametrize(
     ("target", "problem"),
     [

@@ -27,8 +27,8 @@ class RedisServer:
             self.port = placeholder.getsockname()[1]
         self.url = f"redis://{HOST}:{self.port}/0"
         self.client = redis.Redis(HOST, self.port, retry=Retry(NoBackoff(), 1))
-        self._command = ["redis-server", "--bind", HOST, "--port", str(self.port)]
-        self._command += ["--dir", str(folder), "--save", "", *options]
+        place = ["--bind", HOST, "--port", str(self.port), "--dir", str(folder)]
+        self._command = ["redis-server", *options, *place, "--save", ""]
 
     def __enter__(self):
         self.start()

@@ -39,13 +39,14 @@ class Connector:
         sentinel = getattr(place, "service_name", None)
         self.label = f"redis://{sentinel or options.get('path') or server}/{options.get('db', 0)}"
         try:
-            self.new()
+            self._class(**self._options)
         except (TypeError, redis.RedisError) as error:
             raise ConfigurationError(f"redis-py refuses the store's options: {error}") from None
 
-    def new(self) -> Any:
-        """Return a connection that is not yet open."""
-        return self._class(**self._options)
+    def connect(self) -> Any:
+        connection = self._class(**self._options)
+        connection.connect()  # Left to the first command, it would not ask Sentinel where to go.
+        return connection
 
 
 def _from_url(url: str) -> tuple[Any, dict[str, Any]]:

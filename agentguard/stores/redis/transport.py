@@ -34,7 +34,7 @@ class RedisTransport(Transport):
         return request_for(self._prefix, target, operation, argument)
 
     def connect(self) -> None:
-        connection = self._connector.new()
+        connection = self._connector.connect()
         try:
             self._channel = Channel(connection, script.source())
         except BaseException:
@@ -65,7 +65,7 @@ class RedisTransport(Transport):
 
     def keys(self, prefix: str) -> list[str]:
         pattern = re.sub(r"[\\*?\[\]]", r"\\\g<0>", self._prefix + prefix).encode() + b"*"
-        connection, cursor = self._connector.new(), b""
+        connection, cursor = self._connector.connect(), b""
         found: set[str] = set()
         try:
             while cursor != b"0":
