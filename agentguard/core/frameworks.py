@@ -42,6 +42,8 @@ _CONTROL_FLOW = (
         "agents.UserError",
     }
 )
+# What an MCP server raises for a tool's crash. It is a `ToolError` only by inheritance.
+_MASKED_FAILURES = frozenset({"mcp.UnexpectedToolError"})
 _PAUSE_VALUES = frozenset({"mcp_types.InputRequiredResult"})
 _CONTROL_VALUES = _PAUSE_VALUES | {"langgraph.Command"}
 _INJECTED = frozenset(
@@ -55,6 +57,7 @@ _INJECTED = frozenset(
         "langchain_core.BaseRunManager",
         "mcp.Context",
         "mcp.Resolve",
+        "mcp.ServerRequestContext",
     }
 )
 _INJECTED_IN_TEXT = re.compile(
@@ -70,7 +73,7 @@ def lineage(cls: type) -> frozenset[str]:
 
 def _is_one_of(value: object, names: frozenset[str]) -> bool:
     cls: type = type(value)
-    return not names.isdisjoint(lineage(cls))
+    return not names.isdisjoint(known := lineage(cls)) and _MASKED_FAILURES.isdisjoint(known)
 
 
 def is_control_flow(error: BaseException) -> bool:
