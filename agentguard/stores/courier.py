@@ -23,12 +23,14 @@ _RETIRE_AFTER = 30.0
 
 
 class Courier:
+    """The line is the right to use the transport, which one thread has at a time."""
+
     def __init__(self, transport: Transport, renew_every: float) -> None:
         self.outbox = Outbox(transport)
         self._transport = transport
         self._renew_every = renew_every
         self._renewals: set[Callable[[], None]] = set()
-        self._line = threading.Lock()
+        self._line = threading.RLock()
         self._line_holder = 0
         self._on_duty = threading.Lock()
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -83,7 +85,7 @@ class Courier:
     def flush(self) -> int:
         """Wait, for at most the timeout, until all is sent. Return how much is not."""
         gives_up_at = monotonic() + self._transport.timeout
-        while (self.outbox or self._line.locked()) and monotonic() < gives_up_at:
+        while (self.outbox or self._line_holder) and monotonic() < gives_up_at:
             self.ring()
             sleep(0.01)
         self._with_line(self._transport.close)  # SQLite then folds its log into the one file.
@@ -115,24 +117,31 @@ class Courier:
 
     def _with_line(self, work: Callable[..., Any], *arguments: Any, wait: bool = False) -> Any:
         """Return what the work does, or None if someone else has the line."""
-        if not self._line.acquire(wait):
+        if self._line_holder == (me := threading.get_ident()):
             return None
-        try:
-            self._line_holder = threading.get_ident()
+        try:  # Taken inside, so that a KeyboardInterrupt cannot leave it taken for good.
+            if not self._line.acquire(wait):
+                return None
+            self._line_holder = me
             return work(*arguments)
         finally:
-            self._line_holder = 0
-            self._line.release()
+            if self._line_holder == me:
+                self._line_holder = 0
+            try:  # noqa: SIM105 - an interrupt could come while suppress() is entered.
+                self._line.release()
+            except RuntimeError:  # It was someone else's.
+                pass
 
     def _summon(self) -> None:
-        if not self._is_closed and self._on_duty.acquire(blocking=False):
+        if not (self._is_closed or self._on_duty.locked()):
             try:
                 threading.Thread(target=self._serve, name="agentguard-store", daemon=True).start()
             except RuntimeError:  # The interpreter is shutting down, or has no threads left.
-                self._on_duty.release()
                 self._with_line(self.outbox.attempt)
 
     def _serve(self) -> None:
+        if not self._on_duty.acquire(blocking=False):
+            return
         try:
             self._work_until_idle()
         finally:

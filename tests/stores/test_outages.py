@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import sqlite3
+import threading
 
 import pytest
 
@@ -23,6 +24,7 @@ from agentguard import (
     session,
 )
 from agentguard.core.ids import unique_id
+from agentguard.stores import courier
 from tests.support.kinds import (
     SINGLE_VALUE_KINDS,
     Gate,
@@ -288,3 +290,13 @@ async def test_a_loop_that_blocks_holds_no_other_caller_up(shared):
     task = asyncio.create_task(awaited())
     await asyncio.sleep(0)
     assert (blocking(), await task, budget.usage.cost) == ("ok", "ok", 3)
+
+
+def test_the_stores_thread_retires_when_idle_and_comes_back(url, use, monkeypatch):
+    monkeypatch.setattr(courier, "_RETIRE_AFTER", 0.01)
+    use(url)
+    tool = guard(lambda: "ok", cost=1, budget=Budget(max_cost=2), deadline=10)
+    others = set(threading.enumerate())
+    for _ in range(2):
+        assert tool() == "ok"
+        until(lambda: set(threading.enumerate()) <= others)

@@ -30,7 +30,7 @@ def buckets_step(rng, state, now):
     rates = [((0, 2.0, 2.0),), ((0, 3.0, 0.7), (2, 20.0, 20 / 3600), (3, 1000.0, 1000 / 60))]
     operation = rng.choice([Buckets.take] * 12 + [Buckets.wait_for, Buckets.give_back] * 3)
     tokens = rng.choice([0, 300, -700 if operation is Buckets.give_back else 900])
-    return rng.choice(rates), operation, demand_of(rng.choice([0, 1, 1, 2]), tokens)
+    return rng.choice(rates), operation, demand_of(rng.choice([0.0, 1.0, 1.0, 2.0]), float(tokens))
 
 
 def circuit_step(rng, state, now):

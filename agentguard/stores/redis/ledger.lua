@@ -55,7 +55,8 @@ local function add_alerts(books, notices)
     local ledger, rules = unpack(pair)
     for resource, used in ipairs(ledger.used) do
       local mark = bound(rules.marks, resource)
-      if used ~= 0 and compare(used, mark) >= 0 and compare(ledger.alerted[resource], mark) ~= 0 then
+      local is_reached = used ~= 0 and compare(used, mark) >= 0
+      if is_reached and compare(ledger.alerted[resource], mark) ~= 0 then
         ledger.alerted[resource] = mark
         notices[#notices + 1] = { book - 1, resource - 1, used, true }
       end
