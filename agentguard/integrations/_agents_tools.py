@@ -47,10 +47,13 @@ def guard_tool(guards: ToolGuards, tool: FunctionTool) -> FunctionTool:
     """Return a copy of the tool that runs guarded. The original may serve other agents."""
     function = getattr(tool, "__wrapped__", None)
     build = _from_function if function else _from_invoker
-    # The tools of an MCP server are made anew on each turn, so those are known by name.
-    guarded = guards.once(tool.qualified_name, function, lambda: build(guards, tool))
+    # The tools of an MCP server are made anew on each turn, so those are known by their server.
+    source = function or (tool._mcp_server_ref() if tool._mcp_server_ref else tool)
+    guarded = guards.once(tool.qualified_name, source, lambda: build(guards, tool))
     calls = _Calls(guards, tool, guarded)
-    twin = copy.copy(tool)
+    # Made on every turn, so not by `copy`, which would copy and check the whole schema again.
+    twin = object.__new__(type(tool))
+    vars(twin).update(vars(tool))
     twin.on_invoke_tool = calls.invoke
     is_own_check = callable(tool.needs_approval)
     if is_own_check or (guarded.needs_approval and not tool.needs_approval):

@@ -12,6 +12,7 @@ from typing import Any
 
 from pydantic_ai import RunContext, exceptions
 from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
+from pydantic_ai.durable_exec import BaseDurabilityCapability
 from pydantic_ai.messages import ModelMessage, ModelResponse, ToolCallPart
 from pydantic_ai.models import Model, ModelRequestParameters, StreamedResponse
 from pydantic_ai.models.fallback import FallbackModel
@@ -24,6 +25,7 @@ from pydantic_core import to_jsonable_python
 
 from agentguard import (
     ApprovalRequired,
+    ConfigurationError,
     LLMCost,
     ModelRequest,
     ModelRetry,
@@ -64,7 +66,7 @@ class GuardCapability(AbstractCapability[Any]):
         max_output_tokens: Sent as `max_tokens` under a cost or token limit, if you set none.
 
     Raises:
-        ConfigurationError: An argument is of the wrong kind.
+        ConfigurationError: An argument is of the wrong kind, or a run uses durable execution.
     """
 
     def __init__(
@@ -92,6 +94,13 @@ class GuardCapability(AbstractCapability[Any]):
     def get_wrapper_model(self, model: Model) -> Model | None:
         return _metered(model, self._meter) if current_session() else None
 
+    async def before_run(self, ctx: RunContext[Any]) -> None:
+        if any(isinstance(other, BaseDurabilityCapability) for other in ctx.capabilities.values()):
+            raise ConfigurationError(
+                "durable execution looks each tool up again in its worker, where GuardCapability "
+                "cannot guard it; remove GuardCapability and put @guard on the tools themselves"
+            )
+
     async def before_tool_validate(
         self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: ToolDefinition, args: Any
     ) -> Any:
@@ -118,7 +127,8 @@ class _GuardedToolset(WrapperToolset[Any]):
     ) -> Any:
         if guarded_tool := self._with_guarded_function(name, tool):
             return await self.wrapped.call_tool(name, tool_args, ctx, guarded_tool)
-        guarded = self.guards.once(name, None, lambda: self.guards.guard(name, _opaque_tool))
+        key = f"{tool.tool_def.toolset_id}/{name}"  # The toolset itself may be new in each run.
+        guarded = self.guards.once(key, None, lambda: self.guards.guard(name, _opaque_tool))
         token = _PROCEED.set(lambda arguments: self.wrapped.call_tool(name, arguments, ctx, tool))
         try:
             return await self._call(guarded, lambda: guarded(ctx, **tool_args), ctx)

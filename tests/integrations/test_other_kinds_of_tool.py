@@ -3,6 +3,7 @@
 import asyncio
 import json
 from typing import Annotated
+from unittest.mock import Mock
 
 import agents
 import agents.mcp
@@ -15,6 +16,7 @@ from langchain_core.messages import ToolMessage
 from langchain_core.tools import BaseTool, InjectedToolCallId, StructuredTool, Tool, ToolException
 from langgraph.prebuilt import InjectedState
 from langgraph.types import Command, interrupt
+from pydantic_ai.durable_exec import BaseDurabilityCapability, DurabilityEngineSpec
 from pydantic_ai.toolsets import ExternalToolset, FunctionToolset
 
 from agentguard import (
@@ -30,6 +32,7 @@ from agentguard import (
 )
 from agentguard.integrations.anthropic import GuardedClient
 from agentguard.integrations.openai_agents import guard_agent, guard_run_config
+from agentguard.integrations.pydantic_ai import GuardCapability
 from tests.integrations.drivers import (
     Anthropic,
     LangChain,
@@ -130,6 +133,21 @@ def test_a_context_without_a_hint_is_not_shown_to_the_approver(framework):
     tool = pydantic_ai.Tool(lambda ctx, n: ctx.tool_name, name="double", takes_ctx=True)
     assert framework.agent([tool], Policy(approval=approval)).run([CALL]) == ["double"]
     assert shown == [{"n": "2"}]
+
+
+async def test_durable_execution_is_refused_rather_than_left_unguarded():
+    class Durable(BaseDurabilityCapability):
+        engine_spec = DurabilityEngineSpec(
+            engine_name="engine", durable_unit_noun="step", durable_container_noun="workflow"
+        )
+        in_durable_context = False
+
+        def get_durable_operation_backend(self):
+            return Mock()
+
+    agent = pydantic_ai.Agent("test", name="a", capabilities=[GuardCapability(), Durable()])
+    with pytest.raises(ConfigurationError, match="durable execution"):
+        await agent.run("Go")
 
 
 @on(LangChain, LangGraph)

@@ -1,8 +1,10 @@
 """The one table of scenarios, on every framework, sync and async."""
 
 import enum
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from pydantic import BaseModel
@@ -19,6 +21,7 @@ from agentguard import (
     Retry,
     current_call,
     guard,
+    integrations,
     session,
 )
 from tests.integrations.drivers import (
@@ -257,3 +260,8 @@ def test_importing_agentguard_imports_no_framework():
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     packages = {"pydantic_ai", "langchain", "langchain_core", "langgraph", "agents", "mcp"}
     assert "agentguard" in loaded and not (packages | {"anthropic"}) & set(loaded)
+
+
+def test_the_adapters_import_only_public_names():
+    source = "".join(path.read_text() for path in Path(integrations.__file__).parent.glob("*.py"))
+    assert set(re.findall(r"(?:from|import) agentguard\.(\w+)", source)) == {"integrations"}
