@@ -15,24 +15,7 @@ local function to_json(value)
   return "[" .. table.concat(parts, ",") .. "]"
 end
 
-local number = tonumber(ARGV[1])
-local latest, latest_replies = cmsgpack.unpack(redis.call("GET", KEYS[1]) or "")
-
-local function leave_receipt(replies)
-  redis.call("SET", KEYS[1], cmsgpack.pack(number, replies), "EX", RECEIPT_SECONDS)
-  return replies
-end
-
-if latest and latest >= number then return latest == number and latest_replies or "null" end
--- The batch may still be on its way. This receipt stops it if it arrives.
-if #ARGV == 1 then return leave_receipt("null") end
-
-local time = redis.call("TIME")
-local now = time[1] + time[2] / 1e6
-local loaded, changed, expiries = {}, {}, {}
-
-local function load(machine, key)
-  local stored = changed[key]
+local function load(machine, key, stored)
   if stored == nil then stored = redis.pcall("GET", key) end
   if not stored then return machine.fresh() end
   local is_readable, version, state = pcall(cmsgpack.unpack, stored)
@@ -41,18 +24,20 @@ local function load(machine, key)
   return nil, { key = key, format = is_newer and version or 0 }
 end
 
-local function run(kind, name, is_group, all_rules, argument, first_key)
-  loaded[kind] = loaded[kind] or MACHINES[kind]()
-  local machine, books = loaded[kind], {}
-  for index, rules in ipairs(all_rules) do
-    local state, problem = load(machine, KEYS[first_key + index])
+-- It writes nothing itself: `changed` gets each new state, or false to delete one.
+local function run(machine, request, first_key, now, changed, expiries)
+  local name, is_group, all_rules, argument = request[2], request[3], request[4], request[5]
+  local books = {}
+  for index = 1, #all_rules do
+    local key = KEYS[first_key + index]
+    local state, problem = load(machine, key, changed[key])
     if problem then return problem end
-    books[index] = { state, rules, cmsgpack.pack(FORMAT, state) }
+    books[index] = { state, all_rules[index], key, cmsgpack.pack(FORMAT, state) }
   end
   if name == "peek" then return { books[1][1], now } end
   local reply = machine[name](is_group and books or books[1][1], now, all_rules[1], argument)
-  for index, book in ipairs(books) do
-    local key, state, rules, before = KEYS[first_key + index], unpack(book)
+  for index = 1, #books do
+    local state, rules, key, before = unpack(books[index])
     local after = cmsgpack.pack(FORMAT, state)
     if after ~= before then
       expiries[key] = machine.keep_until(state, now, rules)
@@ -62,17 +47,31 @@ local function run(kind, name, is_group, all_rules, argument, first_key)
   return reply == nil and NULL or reply
 end
 
-local replies, first_key = {}, 1
+local function leave_receipt(number, replies)
+  redis.call("SET", KEYS[1], cmsgpack.pack(number, replies), "EX", RECEIPT_SECONDS)
+  return replies
+end
+
+local number = tonumber(ARGV[1])
+local latest, latest_replies = cmsgpack.unpack(redis.call("GET", KEYS[1]) or "")
+if latest and latest >= number then return latest == number and latest_replies or "null" end
+-- The batch may still be on its way. This receipt stops it if it arrives.
+if #ARGV == 1 then return leave_receipt(number, "null") end
+
+local time = redis.call("TIME")
+local now = time[1] + time[2] / 1e6
+local changed, expiries, replies, first_key, kind, machine = {}, {}, {}, 1, nil, nil
 for index = 2, #ARGV do
-  local kind, name, is_group, all_rules, argument = unpack(cjson.decode(ARGV[index]))
-  local has_run, reply = pcall(run, kind, name, is_group, all_rules, argument, first_key)
+  local request = cjson.decode(ARGV[index])
+  if request[1] ~= kind then kind, machine = request[1], machine_of(request[1]) end
+  local has_run, reply = pcall(run, machine, request, first_key, now, changed, expiries)
   replies[index - 1] = to_json(not has_run and { error = tostring(reply) } or reply)
-  first_key = first_key + #all_rules
+  first_key = first_key + #request[4]
 end
 replies = "[" .. table.concat(replies, ",") .. "]"
 
 -- A server that is full or read-only refuses the first write, so nothing is half done.
-if next(changed) then leave_receipt(replies) end
+if next(changed) then leave_receipt(number, replies) end
 for key, state in pairs(changed) do
   if not state then
     redis.call("DEL", key)

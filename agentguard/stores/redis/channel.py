@@ -17,7 +17,7 @@ _FITS_THE_BUFFER = 4096
 class Channel:
     def __init__(self, connection: Any, script: str) -> None:
         connection.send_command("SCRIPT", "LOAD", script)
-        self._command = _bulk(b"EVALSHA") + _bulk(connection.read_response())
+        self._command = word(b"EVALSHA") + word(connection.read_response())
         self._connection = connection
         self._socket: socket.socket = connection._sock
         self._received = bytearray()
@@ -27,9 +27,10 @@ class Channel:
             self._poller = select.poll()
             self._poller.register(self._socket, select.POLLIN)
 
-    def pack(self, keys: list[bytes], arguments: list[bytes]) -> bytes:
-        words = [b"%d" % len(keys), *keys, *arguments]
-        return b"*%d\r\n%b%b" % (len(words) + 2, self._command, b"".join(map(_bulk, words)))
+    def pack(self, key_count: int, argument_count: int, words: bytes) -> bytes:
+        """Return a call of the script. `words` are its keys and arguments, each made by `word`."""
+        length, count = key_count + argument_count + 3, word(b"%d" % key_count)
+        return b"*%d\r\n%b%b%b" % (length, self._command, count, words)
 
     def is_quick(self, call: bytes) -> bool:
         """Whether this call can be written, and its reply read, without ever blocking."""
@@ -48,9 +49,9 @@ class Channel:
         return self._has_reply()
 
     def read(self) -> str:
-        while not self._has_reply():
+        while not (self._received and self._has_reply()):
             self._receive()
-        head, _, body = self._received.decode(errors="replace").partition("\r\n")
+        head, _, body = self._received.decode("utf-8", "replace").partition("\r\n")
         self._received.clear()
         if head[0] != "$":
             raise Outage(head[1:])
@@ -70,5 +71,5 @@ class Channel:
         return data.endswith(b"\r\n") and (data[0] != ord("$") or data.find(b"\n") + 1 < len(data))
 
 
-def _bulk(word: bytes) -> bytes:
-    return b"$%d\r\n%b\r\n" % (len(word), word)
+def word(data: bytes) -> bytes:
+    return b"$%d\r\n%b\r\n" % (len(data), data)

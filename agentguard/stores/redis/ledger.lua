@@ -46,8 +46,9 @@ local function begin(self, now, rules)
 end
 
 -- The rules leave out the limits and marks that are unlimited.
+local unlimited = UNLIMITED
 local function bound(bounds, resource)
-  return bounds[resource] or UNLIMITED
+  return bounds[resource] or unlimited
 end
 
 local function add_alerts(books, notices)

@@ -1,6 +1,7 @@
 """Puts the Lua files together as the one script that Redis runs."""
 
 import functools
+import re
 from importlib import resources
 
 from agentguard.algorithms.buckets import SLACK, Buckets
@@ -19,7 +20,6 @@ _CONSTANTS = {
     "FORMAT": FORMAT,
     "KEEP_UNKNOWN": KEEP_UNKNOWN,
     "LIMB": LIMB,
-    "MACHINES": "{}",
     "NEVER": 2**53 // 1000,  # Later than this, a time in milliseconds is no longer exact.
     "NULL": "cjson.null",
     "RECEIPT_SECONDS": f"'{RECALL_LIMIT + 60:.0f}'",
@@ -30,11 +30,14 @@ _CONSTANTS = {
 
 @functools.cache
 def source() -> str:
-    parts = [f"local {name} = {value}" for name, value in _CONSTANTS.items()]
-    for machine in (Buckets, Circuit, Claim, Grants, Ledger, Slots):
-        # In a function, so that a batch pays only for the machines that it uses.
-        parts.append(f"function MACHINES.{machine.kind}()\n{_read(machine.__name__.lower())}end")
-    return "\n".join([*parts, _read("batch")])
+    # Each in a branch, so that a batch pays only for the machines that it uses.
+    branches = "".join(
+        f'if kind == "{machine.kind}" then\n{_read(machine.__name__.lower())}end\n'
+        for machine in (Buckets, Circuit, Claim, Grants, Ledger, Slots)
+    )
+    text = f"local function machine_of(kind)\n{branches}end\n{_read('batch')}"
+    # Written out, because Redis would set up a variable anew in every run.
+    return re.sub(rf"\b(?:{'|'.join(_CONSTANTS)})\b", lambda name: str(_CONSTANTS[name[0]]), text)
 
 
 def _read(name: str) -> str:

@@ -10,7 +10,7 @@ from agentguard.core.ids import unique_id
 from agentguard.core.redaction import REDACTED
 from agentguard.stores.base import Operation
 from agentguard.stores.redis import script
-from agentguard.stores.redis.channel import Channel
+from agentguard.stores.redis.channel import Channel, word
 from agentguard.stores.redis.connections import Connector
 from agentguard.stores.redis.wire import Request, request_for
 from agentguard.stores.transport import FORMAT, Target, Transport
@@ -83,7 +83,7 @@ class RedisTransport(Transport):
 
     def start_afresh(self) -> None:
         self.close()  # redis-py shuts a socket down only in the process that opened it.
-        self._receipt = f"{self._prefix}{_RECEIPT}{unique_id()}".encode()
+        self._receipt = word(f"{self._prefix}{_RECEIPT}{unique_id()}".encode())
 
     def explain(self, error: Exception) -> str:
         if password := self._connector.password:
@@ -101,11 +101,12 @@ class RedisTransport(Transport):
             self.close()
 
     def _pack(self, number: int, requests: Sequence[Request]) -> bytes:
-        keys, arguments = [self._receipt], [b"%d" % number]
+        key_count, words, texts = 1, [self._receipt], [word(b"%d" % number)]
         for request in requests:
-            keys += request.keys
-            arguments.append(request.text)
-        return self._channel.pack(keys, arguments)
+            key_count += request.key_count
+            words.append(request.keys)
+            texts.append(request.text)
+        return self._channel.pack(key_count, len(texts), b"".join(words + texts))
 
     def _exchange(self, call: bytes | None) -> Any:
         """Return the reply to this call, or with None, to the one that was started."""

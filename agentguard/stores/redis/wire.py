@@ -14,6 +14,7 @@ from agentguard.algorithms.machine import Machine
 from agentguard.algorithms.slots import Slots
 from agentguard.core.usage import Amounts
 from agentguard.stores.base import Operation
+from agentguard.stores.redis.channel import word
 from agentguard.stores.transport import Target, peek
 
 LIMB = 2**52
@@ -23,7 +24,8 @@ _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False, allow_n
 
 
 class Request(NamedTuple):
-    keys: list[bytes]
+    key_count: int
+    keys: bytes
     text: bytes
     read_reply: Callable[[Any], Any]
 
@@ -31,13 +33,12 @@ class Request(NamedTuple):
 def request_for(prefix: str, target: Target, operation: Operation[Any], argument: Any) -> Request:
     if write := _ARGUMENTS.get(operation):
         argument = write(argument)
-    keys, all_rules = [], []
-    for key, rules in target.members:
-        keys.append((prefix + key).encode())
-        all_rules.append(rules)
+    keys = b"".join([word((prefix + key).encode()) for key, _ in target.members])
+    all_rules = [rules for _, rules in target.members]
     machine: Any = target.machine
     head, read_reply = _fixed_parts(machine, operation, target.is_group, *all_rules)
-    return Request(keys, f"{head},{_to_json(argument)}]".encode(), read_reply)
+    text = word(f"{head},{_to_json(argument)}]".encode())
+    return Request(len(all_rules), keys, text, read_reply)
 
 
 def to_limbs(amount: int) -> int | list[int]:
