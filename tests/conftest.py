@@ -4,7 +4,6 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from agentguard import configure
-from agentguard.testing import FakeClock, isolated_state
 from tests.support.http import Service
 from tests.support.kinds import KINDS, SINGLE_VALUE_KINDS
 
@@ -25,15 +24,13 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
-def _isolated():
-    with isolated_state():
-        yield
+def _isolated(guard_state):
+    """Every test gets fresh state from the package's own pytest plugin."""
 
 
 @pytest.fixture
-def clock():
-    with FakeClock() as fake:
-        yield fake
+def clock(fake_clock):
+    return fake_clock
 
 
 @pytest.fixture

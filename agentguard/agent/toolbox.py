@@ -217,6 +217,9 @@ class Toolbox:
             kwargs = read_arguments(name, sent)
             args = entry.bind(kwargs)
         except ValidationError as error:
+            with LOCK:
+                entry.tool.tally.calls += 1
+                entry.tool.tally.refusals[error.code] += 1
             return _refused("arguments_refused", logging.INFO, error, call_id)
 
         async def run() -> Observation:

@@ -11,7 +11,7 @@ from agentguard.core.errors import AgentGuardError, ConfigurationError
 from agentguard.core.kinds import Kind, kind_of
 from agentguard.core.layer import Handler
 from agentguard.core.locking import LOCK
-from agentguard.core.outcomes import Outcome, classify, original
+from agentguard.core.outcomes import Outcome, ending_of, original
 from agentguard.core.redaction import describe_error
 from agentguard.core.tool import Tool
 
@@ -98,11 +98,7 @@ def emit(name: str, call: ToolCall | None, level: int = logging.INFO, /, **data:
 
 def report_error(call: ToolCall, error: BaseException) -> None:
     """Count and announce the error that ended a call."""
-    error = original(error)
-    outcome, may_have_acted, _ = classify(error, call)
-    if outcome is Outcome.INTERRUPTED and may_have_acted:  # A validator or a layer has crashed.
-        outcome = Outcome.FAILED
-    code = error.code if isinstance(error, AgentGuardError) else type(error).__name__
+    outcome, code = ending_of(error, call)
     with LOCK:
         if outcome is Outcome.FAILED:
             call.tool.tally.failures += 1
@@ -110,7 +106,8 @@ def report_error(call: ToolCall, error: BaseException) -> None:
             call.tool.tally.refusals[code] += 1
     name, level = _ENDINGS[outcome]
     if AUDIENCE.listeners or call.tool.listeners or log.wants(level):
-        emit(name, call, level, code=code, error=describe_error(error), attempts=call.retry + 1)
+        described = describe_error(original(error))
+        emit(name, call, level, code=code, error=described, attempts=call.retry + 1)
 
 
 def report_would_refuse(call: ToolCall, error: AgentGuardError) -> None:

@@ -79,6 +79,15 @@ def classify(error: BaseException, call: ToolCall) -> Verdict:
     return Verdict(Outcome.FAILED, may_have_acted=http_errors.timed_out(error))
 
 
+def ending_of(error: BaseException, call: ToolCall) -> tuple[Outcome, str]:
+    """Return how to report the error that ended a call: its outcome, and its code or type."""
+    error = original(error)
+    outcome, may_have_acted, _ = classify(error, call)
+    has_crashed = outcome is Outcome.INTERRUPTED and may_have_acted  # In a validator or a layer.
+    code = error.code if isinstance(error, AgentGuardError) else type(error).__name__
+    return Outcome.FAILED if has_crashed else outcome, code
+
+
 def is_failure(error: BaseException, call: ToolCall) -> bool:
     return classify(error, call).outcome is Outcome.FAILED
 

@@ -23,7 +23,7 @@ def invalid(name: str, expected: str, value: object) -> ConfigurationError:
 
 def number(name: str, value: Any, *, zero: bool = False, at_most: float = math.inf) -> float:
     """Return `value` as a finite float above zero, or from zero up if `zero` is set."""
-    if isinstance(value, numbers.Real | Decimal) and not isinstance(value, bool):
+    if isinstance(value, (float, int, Decimal, numbers.Real)) and not isinstance(value, bool):
         amount = float(value)
         if math.isfinite(amount) and (amount > 0 or (zero and amount == 0)) and amount <= at_most:
             return amount

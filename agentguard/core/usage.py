@@ -12,6 +12,8 @@ PICOS_PER_DOLLAR = 10**12
 
 def to_picos(name: str, dollars: Any) -> int:
     """Convert an amount of money, which must be finite and not negative."""
+    if type(dollars) is float and 1e-9 <= dollars < 1000:  # Here a float's error cannot show.
+        return round(dollars * PICOS_PER_DOLLAR)
     amount = settings.number(name, dollars, zero=True)
     exact = dollars if isinstance(dollars, Decimal) else Decimal(repr(amount))
     numerator, denominator = exact.as_integer_ratio()

@@ -1,14 +1,16 @@
 """Sleeping and queueing: the only waits that have a sync and an async form."""
 
 import collections
-import contextlib
 import math
 import threading
+from collections.abc import Callable
 from typing import Self
 
 from agentguard.core import clock
 from agentguard.core.call import ToolCall
 from agentguard.core.locking import LOCK, after_fork
+
+_LONGEST_WAIT = 86_400.0  # A lock takes no huge timeout, and every waiter looks again anyway.
 
 
 async def sleep(call: ToolCall, seconds: float) -> None:
@@ -50,12 +52,11 @@ class Place:
     bad_news: Exception | None = None
 
     def __init__(self, line_id: str, call: ToolCall, weight: int = 0) -> None:
-        import asyncio
-
         self._line_id = line_id
         self._weight = weight
-        self._loop = asyncio.get_running_loop() if call.is_async else None
-        self._woken = asyncio.Event() if call.is_async else threading.Event()
+        self._is_async = call.is_async
+        self._is_woken = False
+        self._rouse: Callable[[], None] | None = None
 
     def __enter__(self) -> Self:
         with LOCK:
@@ -79,15 +80,10 @@ class Place:
 
     async def wait(self, seconds: float | None) -> None:
         """Wait until woken, for at most `seconds`. A wake-up since the last wait counts."""
-        if isinstance(self._woken, threading.Event):
-            self._woken.wait(seconds if seconds is None else min(seconds, threading.TIMEOUT_MAX))
-        else:
-            import asyncio
-
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(seconds):
-                    await self._woken.wait()
-        self._woken.clear()
+        try:
+            await (self._wait_async if self._is_async else self._wait_sync)(seconds)
+        finally:
+            self._is_woken, self._rouse = False, None
 
     async def wait_in_time(self, call: ToolCall, waiting_for: str, poll: float | None) -> None:
         """Like `wait`, but within the call's deadline. The first in line looks every `poll` s."""
@@ -111,12 +107,44 @@ class Place:
             if not self._line.places and LINES.get(self._line_id) is self._line:
                 del LINES[self._line_id]
 
+    async def _wait_sync(self, seconds: float | None) -> None:
+        asleep = threading.Lock()
+        asleep.acquire()
+        if self._can_sleep(asleep.release):
+            asleep.acquire(timeout=-1 if seconds is None else min(max(seconds, 0), _LONGEST_WAIT))
+
+    async def _wait_async(self, seconds: float | None) -> None:
+        import asyncio
+
+        loop, thread = asyncio.get_running_loop(), threading.get_ident()
+        asleep = loop.create_future()
+
+        def end() -> None:
+            if not asleep.done():
+                asleep.set_result(None)
+
+        def rouse() -> None:
+            is_here = threading.get_ident() == thread and loop.is_running()
+            (loop.call_soon if is_here else loop.call_soon_threadsafe)(end)
+
+        if self._can_sleep(rouse):
+            timer = None if seconds is None else loop.call_later(seconds, end)
+            try:
+                await asleep
+            finally:
+                if timer is not None:
+                    timer.cancel()
+
+    def _can_sleep(self, rouse: Callable[[], None]) -> bool:
+        with LOCK:
+            self._rouse = rouse
+            return not self._is_woken
+
     def _wake(self) -> bool:
-        if self._loop is None:
-            self._woken.set()
-            return True
+        rouse, self._rouse, self._is_woken = self._rouse, None, True
         try:
-            self._loop.call_soon_threadsafe(self._woken.set)
+            if rouse is not None:
+                rouse()
         except RuntimeError:  # Its loop was closed under it, and it would block the line for good.
             self._leave()
             return False

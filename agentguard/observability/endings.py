@@ -1,9 +1,9 @@
 """How a call ended, in the words that spans, traces and captured calls share."""
 
+from agentguard.core import outcomes
 from agentguard.core.call import WAITING, ToolCall
-from agentguard.core.errors import AgentGuardError
 from agentguard.core.events import Event
-from agentguard.core.outcomes import Outcome, classify, original
+from agentguard.core.outcomes import Outcome
 from agentguard.core.session import Session
 from agentguard.core.tool import TOOLS
 
@@ -26,11 +26,8 @@ def ending_of(call: ToolCall, error: BaseException | None) -> tuple[str, str]:
         if call.stand_in is not None:
             return SUCCEEDED, BY_FALLBACK
         return SUCCEEDED, "" if call.stage else REUSED
-    error = original(error)
-    code = error.code if isinstance(error, AgentGuardError) else type(error).__name__
-    outcome, may_have_acted, _ = classify(error, call)
-    has_crashed = outcome is Outcome.INTERRUPTED and may_have_acted  # In a validator or a layer.
-    return (Outcome.FAILED if has_crashed else outcome).value, code
+    outcome, code = outcomes.ending_of(error, call)
+    return outcome.value, code
 
 
 def refused_early(event: Event) -> str | None:

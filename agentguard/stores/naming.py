@@ -41,16 +41,21 @@ def _problem(placement: "Placement", store: Store) -> str:
                     )
         stem = layer.stem(store, tool, placement.per_tool)
         rivals = _BY_KEY.setdefault((store.id, stem), weakref.WeakSet())
-        problem = next(filter(None, (_collision(placement, rival) for rival in rivals)), "")
+        # The rivals agree with each other, so one stands for all.
+        rival = next((other for other in rivals if not _is_same_tool(placement, other)), None)
+        problem = "" if rival is None else _collision(placement, rival)
         if not problem:
             rivals.add(placement)
         return problem
 
 
+def _is_same_tool(first: "Placement", second: "Placement") -> bool:
+    """Whether it is one tool that is defined again, perhaps with a new limit."""
+    return (first.tool.name, first.tool.origin) == (second.tool.name, second.tool.origin)
+
+
 def _collision(first: "Placement", second: "Placement") -> str:
     layer, tool = first.layer, first.tool
-    if (tool.origin, tool.name) == (second.tool.origin, second.tool.name):
-        return ""  # One tool that is defined again, perhaps with a new limit.
     kind = type(layer).__name__
     if layer.name is None:
         if layer is second.layer and not first.per_tool:

@@ -1,9 +1,10 @@
 """Mends arguments that fail as sent, where there is only one way to read them."""
 
 import dataclasses
+import functools
 import math
+import operator
 import re
-from collections.abc import Iterable
 from decimal import Decimal
 from typing import Any
 
@@ -17,9 +18,11 @@ MAX_DEPTH = 64
 _NUMBER = re.compile(
     r"[+-]?(?:\d{1,400}(?:\.\d{0,400})?|\.\d{1,400})(?:[eE][+-]?\d{1,4})?", re.ASCII
 )
+_INTEGER = re.compile(r"-?\d{1,400}", re.ASCII)
+_COLLECTIONS = (list, tuple, set, frozenset)
+_OMITTED = object()
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
-_NUMERIC = frozenset({"integer", "number"})
-_NEVER_TEXT = _NUMERIC | {"boolean", "null"}
+_NEVER_TEXT = frozenset({"integer", "number", "boolean", "null"})
 
 
 class Repair:
@@ -50,11 +53,11 @@ class Repair:
             self.faults.append(Fault(path))
         if isinstance(value, dict):
             return self._members(value, shape, path) if "object" in shape.types else value
-        if isinstance(value, list | tuple | set | frozenset):
+        if isinstance(value, _COLLECTIONS):
             return self._items(value, shape, path) if "array" in shape.types else value
-        if not _NUMERIC.isdisjoint(shape.types):
-            return self._number(value, shape, path)
-        if shape.properties and _has_fields(value):
+        if shape.takes_numbers:
+            value = self._number(value, shape, path)
+        if shape.properties and _has_fields(value.__class__):
             # A framework may have built the instance from the model's JSON, NaN and all.
             mend, self._mend = self._mend, False
             self._members({n: getattr(value, n, None) for n in shape.properties}, shape, path)
@@ -70,24 +73,32 @@ class Repair:
         return value is None
 
     def _members(self, value: dict[Any, Any], shape: Shape, path: Path) -> dict[Any, Any]:
-        mended, changed = {}, False
-        optional = shape.properties - shape.required
+        mended = value
         for key, member in value.items():
             member_shape = shape.member(key)
-            if key in optional and self.means_omitted(member, member_shape):
-                changed = True
-            else:
-                mended[key] = self.value(member, member_shape, (*path, key))
-                changed = changed or mended[key] is not member
-        return mended if changed else value
+            if _plainly_fits(member, member_shape):
+                continue
+            is_omitted = key in shape.optional and self.means_omitted(member, member_shape)
+            new = _OMITTED if is_omitted else self.value(member, member_shape, (*path, key))
+            if new is not member:
+                mended = dict(value) if mended is value else mended
+                mended[key] = new
+                if is_omitted:
+                    del mended[key]
+        return mended
 
     def _items(self, value: Any, shape: Shape, path: Path) -> Any:
-        if not shape.fixed_items and _all_plainly_fit(value, shape.item(0)):
+        each = None if shape.fixed_items else shape.item(0)
+        if each is not None and (each.is_open or each.plain.issuperset(map(type, value))):
             return value
-        mended = [self.value(item, shape.item(at), (*path, at)) for at, item in enumerate(value)]
-        return value if all(new is old for new, old in zip(mended, value, strict=True)) else mended
+        mended = [
+            self.value(item, each or shape.item(at), (*path, at)) for at, item in enumerate(value)
+        ]
+        return value if all(map(operator.is_, mended, value)) else mended
 
     def _number(self, value: Any, shape: Shape, path: Path) -> Any:
+        if type(value) is int:
+            return value
         if isinstance(value, bool):
             if "boolean" not in shape.types:
                 self.faults.append(Fault(path))
@@ -98,18 +109,17 @@ class Repair:
         return value
 
 
-def _all_plainly_fit(items: Iterable[Any], shape: Shape) -> bool:
-    """Spares a long list of plain strings or integers the walk."""
-    plain = {str} if shape.takes_any_text else set()
-    if not _NUMERIC.isdisjoint(shape.types):
-        plain |= {int}  # type: ignore[arg-type]
-    return shape.is_open or plain.issuperset(map(type, items))
+def _plainly_fits(value: Any, shape: Shape) -> bool:
+    cls = type(value)
+    return cls in shape.plain or (cls is float and "number" in shape.types and math.isfinite(value))
 
 
 def _read_text(text: str, shape: Shape) -> Any:
     if shape.takes_any_text or text in shape.choices:
         return text
     trimmed = text.strip()
+    if "integer" in shape.types and not shape.choices and _INTEGER.fullmatch(trimmed):
+        return int(trimmed)
     folded = trimmed.casefold()
     readings: list[Any] = [
         c for c in shape.choices if isinstance(c, str) and c.casefold() == folded
@@ -140,7 +150,7 @@ def _has_type(value: Any, shape: Shape) -> bool:
 
 
 def _is_not_finite(value: Any, shape: Shape) -> bool:
-    if isinstance(value, str | bytes) and not shape.takes_any_text:
+    if isinstance(value, (str, bytes)) and not shape.takes_any_text:
         try:
             value = float(value)  # A lenient validator would read "nan" as this does.
         except ValueError:
@@ -150,6 +160,6 @@ def _is_not_finite(value: Any, shape: Shape) -> bool:
     return isinstance(value, float) and not math.isfinite(value)
 
 
-def _has_fields(value: Any) -> bool:
-    cls: type = type(value)
+@functools.lru_cache(maxsize=1024)
+def _has_fields(cls: Any) -> bool:
     return dataclasses.is_dataclass(cls) or "pydantic.BaseModel" in lineage(cls)

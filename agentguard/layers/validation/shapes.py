@@ -50,6 +50,7 @@ class Shape:
         self.is_open = not declared or not all(declared)
         """Whether anything at all may stand here."""
         self.types = frozenset().union(*declared)
+        self.takes_numbers = not self.types.isdisjoint(("integer", "number"))
         self.allows_nan = any(option.get(ALLOWS_NAN) for option in self.options)
         self._children: dict[str | int | None, Shape] = {}
 
@@ -70,8 +71,14 @@ class Shape:
         return frozenset(name for option in self.options for name in option.get("properties", ()))
 
     @functools.cached_property
-    def required(self) -> frozenset[str]:
-        return frozenset(name for option in self.options for name in option.get("required", ()))
+    def optional(self) -> frozenset[str]:
+        return self.properties.difference(*(option.get("required", ()) for option in self.options))
+
+    @functools.cached_property
+    def plain(self) -> frozenset[type]:
+        """The types whose values never need repair here."""
+        fits = {str: self.takes_any_text, int: self.takes_numbers, bool: "boolean" in self.types}
+        return frozenset(cls for cls, is_plain in fits.items() if is_plain)
 
     @functools.cached_property
     def fixed_items(self) -> int:
@@ -80,7 +87,7 @@ class Shape:
 
     def member(self, key: Any) -> "Shape":
         """Return the shape of an object's member."""
-        name = key if isinstance(key, str) and key in self.properties else None
+        name = key if key in self.properties else None
         if name not in self._children:
             schemas = [
                 option.get("properties", {}).get(name, option.get("additionalProperties"))
