@@ -40,6 +40,7 @@ def assemble(tool: Tool, options: Mapping[str, Any]) -> None:
     tool.observing = options.get("mode") == "observe"
     tool.at_most_once = bool(options.get("at_most_once"))
     tool.has_fallback = bool(options.get("fallback"))
+    tool.has_approval = bool(options.get("approval"))
     tool.ignore = options.get("ignore") or ()
     tool.listeners = options.get("on_event") or ()
     tool.attempt_limit = min(filter(None, map(options.get, ("timeout", "deadline"))), default=0.0)
@@ -66,6 +67,7 @@ def _layers(tool: Tool, options: Mapping[str, Any]) -> Iterator[Any]:
     """Yield the layers, outermost first, and something falsy for each one that is switched off."""
     get = options.get
     own_layers = get("layers") or ()
+    spending = Spending(get("budget") or (), tool)
     yield Announce()
     if get("validate_input", not tool.price.is_model_call):
         schema = get("schema")
@@ -75,12 +77,12 @@ def _layers(tool: Tool, options: Mapping[str, Any]) -> Iterator[Any]:
     yield get("custom_validators") and CustomValidators(options["custom_validators"])
     yield LoopGuard()
     yield from (layer for layer in own_layers if not getattr(layer, "per_attempt", False))
-    yield get("fallback") and Fallback(options["fallback"], tool)
+    yield get("fallback") and Fallback(options["fallback"], tool, spending)
     # The deadline starts here so that it covers waiting for a duplicate. Approval stops its clock.
     yield get("deadline") and Deadline(options["deadline"])
     yield from map(get, ("cache", "at_most_once", "approval", "retry"))
     yield from map(get, ("circuit_breaker", "rate_limit", "concurrency_limit"))
-    yield Spending(get("budget") or (), tool)
+    yield spending
     yield from (layer for layer in own_layers if getattr(layer, "per_attempt", False))
     yield tool.is_stream and Pump()
     yield get("output_validators") and OutputValidators(options["output_validators"], tool)

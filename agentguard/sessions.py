@@ -4,8 +4,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from agentguard.core import settings
+from agentguard.core.context import SESSION
 from agentguard.core.errors import ConfigurationError
-from agentguard.core.session import SESSION, Session
+from agentguard.core.session import Session
 from agentguard.core.usage import Usage
 from agentguard.layers.budget import Budget, usage_of
 from agentguard.layers.loop_detection import LoopDetector
@@ -26,7 +27,7 @@ def session(
     budget: Budget | Sequence[Budget] | None = None,
     deps: Any = None,
     loop_detector: LoopDetector | bool | None = None,
-    approved: Iterable[str] = (),
+    approved: Iterable[str] | None = None,
     transparent: bool = False,
 ) -> Session:
     """Return a context manager, sync or async, for the calls of one conversation, request or job.
@@ -44,18 +45,19 @@ def session(
         loop_detector: Watches all calls. By default only a model's are watched; False, none.
         approved: The `approval_id`s of calls that a person has approved.
         transparent: Share the cached results, at-most-once keys and loop history of the session
-            around it. A session that only carries approvals always does, so that resuming a call
-            does not forget what has already been done.
+            around it. One with `approved` and no id, tenant or deps always does, so that resuming
+            a call does not forget what has already been done.
     """
     if loop_detector is True:
         loop_detector = LoopDetector()
     if not (loop_detector in (None, False) or isinstance(loop_detector, LoopDetector)):
         raise settings.invalid("loop_detector", "a LoopDetector(...) or False", loop_detector)
-    approvals = (approved,) if isinstance(approved, str) else tuple(approved)
+    approvals = (approved,) if isinstance(approved, str) else tuple(approved or ())
     is_unnamed = id is None and tenant is None
     if settings.flag("transparent", transparent) and not is_unnamed:
         raise ConfigurationError("a transparent session cannot have an id or a tenant of its own")
-    only_approves = bool(approvals) and is_unnamed and deps is None and budget is None
+    # Also with no approvals yet: a loop that resumes must see the same keys in every round.
+    only_approves = approved is not None and is_unnamed and deps is None
     return _MeteredSession(
         _name("id", id),
         _name("tenant", tenant),

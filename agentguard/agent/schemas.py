@@ -13,7 +13,8 @@ from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import PydanticOmit
 
 from agentguard.core.errors import ConfigurationError
-from agentguard.layers.validation.hints import CONFIG, digestible, hint_check
+from agentguard.layers.validation.hints import CONFIG, hint_check
+from agentguard.layers.validation.rewrites import digestible
 
 Form: TypeAlias = Literal["openai", "openai-responses", "anthropic", "mcp"]
 

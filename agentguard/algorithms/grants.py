@@ -36,4 +36,4 @@ class Grants(Machine):
         self.open = []
 
     def keep_until(self, now: float, rules: float) -> float:
-        return self.expires
+        return self.expires if self.open else now

@@ -1,25 +1,21 @@
 """One call of a guarded tool."""
 
 import contextlib
-import contextvars
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Final
 
 from agentguard.core import clock
+from agentguard.core.context import CALL, SESSION
 from agentguard.core.errors import AgentGuardError, ToolTimeoutError
 from agentguard.core.ids import unique_id
 from agentguard.core.locking import LOCK
-from agentguard.core.session import SESSION, Session
+from agentguard.core.session import Session
 from agentguard.core.tool import Tool
 
 if TYPE_CHECKING:
     from agentguard.core.pricing import Bill
     from agentguard.core.streams import Source
     from agentguard.core.unfinished import Unfinished
-
-CALL: contextvars.ContextVar["ToolCall | None"] = contextvars.ContextVar(
-    "agentguard.call", default=None
-)
 
 # How far the latest attempt got. Plain integers, because an enum's members are slow to read.
 WAITING: Final = 0
@@ -73,6 +69,8 @@ class ToolCall:
     was_examined = False
     """Whether its arguments needed a close look, which may have changed them."""
     has_yielded = False
+    is_approved = False
+    has_ended = False
     started_earlier = False
     acted_earlier = False
     already_retried: tuple[BaseException, ...] = ()
@@ -177,6 +175,12 @@ class ToolCall:
         self.bill = self.unfinished = None
         self.answer = NO_VALUE
         self.already_retried = ()
+
+    def end_nested(self) -> None:
+        """Keep a tool that schedules itself again and again from building an endless lineage."""
+        self.has_ended = True
+        if self.parent is not None and self.parent.has_ended:
+            self.parent.parent = None
 
     def outwards(self) -> Iterator["ToolCall"]:
         """Yield this call, then each one that it was made from."""

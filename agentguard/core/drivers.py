@@ -4,7 +4,8 @@ import types
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from typing import Any, TypeVar
 
-from agentguard.core.call import CALL, NO_VALUE, ToolCall, new_call
+from agentguard.core.call import NO_VALUE, ToolCall, new_call
+from agentguard.core.context import CALL
 from agentguard.core.errors import ConfigurationError
 from agentguard.core.events import AUDIENCE, report_error
 from agentguard.core.kinds import Kind
@@ -79,6 +80,8 @@ def _drive_coroutine(tool: Tool) -> Callable[..., Any]:
             hide_chain(error)
             raise
         finally:
+            if call.parent is not None:
+                call.end_nested()
             try:  # noqa: SIM105 - suppress() costs as much as a whole layer.
                 _reset_call(token)
             except ValueError:  # The garbage collector is closing us from another context.

@@ -260,6 +260,8 @@ class ToolTimeoutError(AgentGuardError, builtins.TimeoutError):
 
     code = "timeout"
     _figures = ("timeout", "started")
+    is_failure = True
+    """False if a stream's reader used up the deadline, which is no fault of the tool."""
 
     def __init__(
         self, message: str, *, tool_name: str = "", timeout: float, started: bool = True

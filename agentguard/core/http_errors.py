@@ -1,6 +1,8 @@
 """Reads the errors of HTTP clients and model SDKs, none of which is a dependency."""
 
 import math
+import sys
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -103,17 +105,18 @@ def timed_out(error: BaseException) -> bool:
 
     The errors behind this one count too, since tools often re-raise under a type of their own.
     """
-    suspected = False
+    suspected = was_connecting = False
     for link in causes(error):
         names = _names(link)
-        if names & _CONNECT_TIMEOUTS:
-            return False
-        if names & _TIMEOUTS or status_of(link) == 504:
+        # urllib wraps only what fails before the request is sent.
+        if names & _CONNECT_TIMEOUTS or ("urllib.URLError" in names and status_of(link) is None):
+            suspected, was_connecting = False, True
+        elif was_connecting and "builtins.TimeoutError" in names:
+            continue  # The socket's own word for that same timeout.
+        elif names & _TIMEOUTS or status_of(link) == 504:
             return True
-        # An SDK has one class for both kinds of timeout; its cause tells them apart.
-        suspected = suspected or bool(names & _SDK_TIMEOUTS)
-        if "urllib.URLError" in names and status_of(link) is None:
-            return False  # urllib wraps only what fails before the request is sent.
+        elif names & _SDK_TIMEOUTS:  # One class for both kinds; its cause tells them apart.
+            suspected = True
     return suspected
 
 
@@ -144,7 +147,16 @@ def causes(error: BaseException) -> Iterator[BaseException]:
             return
         yield link
         reason = _attribute(link, "reason")
-        link = reason if isinstance(reason, BaseException) else link.__cause__ or link.__context__
+        explicit = reason if isinstance(reason, BaseException) else link.__cause__
+        link = explicit or (None if _is_the_callers(link.__context__) else link.__context__)
+
+
+def _is_the_callers(error: BaseException | None) -> bool:
+    """Whether the tool was called from the `except` block that handles this earlier error."""
+    if error is None or error.__traceback__ is None:
+        return False
+    handler = error.__traceback__.tb_frame
+    return any(frame is handler for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 def _attribute(owner: Any, name: str) -> Any:

@@ -1,5 +1,6 @@
 """Tells the four kinds of function apart, whatever the callable is dressed as."""
 
+import dis
 import enum
 import functools
 import inspect
@@ -9,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 _AWAITABLE_HINT = re.compile(r"(?:<class ')?(?:[\w.]+\.)?(?:Awaitable|Coroutine)\b")
-_RUNS_A_LOOP = frozenset({"run", "run_until_complete", "run_coroutine_threadsafe"})
+_ARGUMENT_STEPS = ("LOAD_FAST", "PUSH_NULL", "BUILD_MAP", "DICT_MERGE")
 
 
 class Kind(enum.Enum):
@@ -53,9 +54,15 @@ def kind_of(function: Callable[..., Any]) -> Kind:
         return Kind.ASYNC_GENERATOR
     if inspect.isgeneratorfunction(target):
         return Kind.GENERATOR
-    if inspect.iscoroutinefunction(target) or _hands_back_an_awaitable(target):
+    if inspect.iscoroutinefunction(target):
         return Kind.COROUTINE
-    return Kind.FUNCTION
+    if not inspect.isfunction(target):
+        return Kind.FUNCTION
+    if _AWAITABLE_HINT.match(str(signature_of(target).return_annotation)):
+        return Kind.COROUTINE
+    # The OpenAI SDK's async `create`, for one, is a plain decorator around a coroutine function.
+    wrapped = getattr(target, "__wrapped__", None)
+    return kind_of(wrapped) if wrapped and _passes_through(target, wrapped) else Kind.FUNCTION
 
 
 def is_awaitable(value: Any) -> bool:
@@ -68,11 +75,22 @@ def discard(awaitable: Any) -> None:
         awaitable.close()
 
 
-def _hands_back_an_awaitable(function: Any) -> bool:
-    """Whether a plain function is async in disguise, as the OpenAI SDK's async `create` is."""
-    if not inspect.isfunction(function):
+def _passes_through(wrapper: Any, wrapped: Any) -> bool:
+    """Whether the wrapper says `return wrapped(*args, **kwargs)`.
+
+    One that does anything else with the call, such as run it to its end, is a plain function.
+    """
+    try:
+        closure = inspect.getclosurevars(wrapper)
+    except ValueError:  # It uses a variable that is not assigned yet.
         return False
-    if _AWAITABLE_HINT.match(str(signature_of(function).return_annotation)):
-        return True
-    wraps_a_coroutine = inspect.iscoroutinefunction(inspect.unwrap(function))
-    return wraps_a_coroutine and _RUNS_A_LOOP.isdisjoint(function.__code__.co_names)
+    visible = {**closure.globals, **closure.nonlocals}
+    names = {name for name, value in visible.items() if value is wrapped}
+    steps = [
+        "WRAPPED"
+        if step.opname in ("LOAD_DEREF", "LOAD_GLOBAL") and step.argval in names
+        else step.opname
+        for step in dis.get_instructions(wrapper)
+        if not step.opname.startswith(_ARGUMENT_STEPS)
+    ]
+    return "WRAPPED CALL_FUNCTION_EX RETURN_VALUE" in " ".join(steps)

@@ -5,7 +5,8 @@ import contextvars
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from agentguard.core.call import CALL, ToolCall
+from agentguard.core.call import ToolCall
+from agentguard.core.context import CALL
 
 
 class _Mark(NamedTuple):

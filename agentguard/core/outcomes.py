@@ -1,7 +1,7 @@
 """Decides whose fault an error is. Retry, breaker, fallback and at-most-once all ask here."""
 
 import enum
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from agentguard.core import frameworks, http_errors
 from agentguard.core.call import STARTED, ToolCall
@@ -64,19 +64,21 @@ def classify(error: BaseException, call: ToolCall) -> Verdict:
         return _classify_ours(error)
     if call.stage == STARTED:  # The body has answered, so this comes from a validator or a layer.
         return Verdict(Outcome.INTERRUPTED, may_have_acted=True)
+    # The tool may have caught a timeout or a rejected result, and raised something else.
+    in_doubt = http_errors.timed_out(error) or any(map(_is_rejection, http_errors.causes(error)))
     if isinstance(error, (ModelRetry, *call.tool.ignore)) or _is_a_bad_call(error, call):
-        return Verdict(Outcome.DECLINED, did_not_act=True)
+        return Verdict(Outcome.DECLINED, in_doubt, did_not_act=not in_doubt)
     if isinstance(error, ExceptionGroup):
         return _classify_group(error, call)
-    if (status := http_errors.status_of(error)) is not None:
+    if (status := http_errors.status_of(error)) is None:
         return Verdict(
-            Outcome.FAILED if status >= 500 or status in (408, 429) else Outcome.DECLINED,
-            may_have_acted=status == 504,
-            did_not_act=status < 500 and status not in (408, 409),
+            Outcome.FAILED, in_doubt, not in_doubt and http_errors.never_connected(error)
         )
-    if http_errors.never_connected(error):
-        return Verdict(Outcome.FAILED, did_not_act=True)
-    return Verdict(Outcome.FAILED, may_have_acted=http_errors.timed_out(error))
+    return Verdict(
+        Outcome.FAILED if status >= 500 or status in (408, 429) else Outcome.DECLINED,
+        in_doubt,
+        did_not_act=not in_doubt and status < 500 and status not in (408, 409),
+    )
 
 
 def ending_of(error: BaseException, call: ToolCall) -> tuple[Outcome, str]:
@@ -94,9 +96,11 @@ def is_failure(error: BaseException, call: ToolCall) -> bool:
 
 def calls_for_fallback(error: BaseException, call: ToolCall) -> bool:
     """Whether a fallback may serve. It never gets around validation, approval or a budget."""
+    if call.has_yielded or (call.tool.has_approval and not call.is_approved):
+        return False
     is_overload = isinstance(error, CircuitOpenError | RateLimitError | ConcurrencyLimitError)
     waited_too_long = isinstance(error, ToolTimeoutError)
-    return not call.has_yielded and (is_overload or waited_too_long or is_failure(error, call))
+    return is_overload or waited_too_long or is_failure(error, call)
 
 
 def feedback_for(error: BaseException) -> str:
@@ -138,14 +142,15 @@ def _is_a_bad_call(error: Exception, call: ToolCall) -> bool:
     return False
 
 
+def _is_rejection(error: BaseException) -> TypeGuard[AnomalousResponseError | ValidationError]:
+    is_output = isinstance(error, ValidationError) and error.stage == "output"
+    return is_output or isinstance(error, AnomalousResponseError)
+
+
 def _classify_ours(error: AgentGuardError) -> Verdict:
-    if isinstance(error, AnomalousResponseError) or (
-        isinstance(error, ValidationError) and error.stage == "output"
-    ):
+    if _is_rejection(error) or (isinstance(error, ToolTimeoutError) and error.started):
         return Verdict(Outcome.FAILED if error.is_failure else Outcome.DECLINED, True)
-    if isinstance(error, UnexpectedModelBehavior) or (
-        isinstance(error, ToolTimeoutError) and error.started
-    ):
+    if isinstance(error, UnexpectedModelBehavior):
         return Verdict(Outcome.FAILED, may_have_acted=True)
     return Verdict(Outcome.REFUSED)
 

@@ -3,19 +3,17 @@
 import contextlib
 import contextvars
 import functools
-import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, Self, TypeVar, cast
 
+from agentguard.core.context import CALL, SESSION
 from agentguard.core.errors import ConfigurationError
 from agentguard.core.ids import unique_id
+from agentguard.core.kinds import kind_of
 from agentguard.core.usage import Usage
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-SESSION: contextvars.ContextVar["Session | None"] = contextvars.ContextVar(
-    "agentguard.session", default=None
-)
 # Kept in the context rather than on the session, which several tasks may enter at once.
 _ENTERED_FROM: contextvars.ContextVar[tuple["Session | None", ...]] = contextvars.ContextVar(
     "agentguard.entered_from", default=()
@@ -83,21 +81,31 @@ class Session:
 
     def bind(self, function: _Function) -> _Function:
         """Return `function` wrapped to run in this session, for use in a thread pool."""
+        if kind_of(function).is_stream:
+            raise ConfigurationError("bind the function that reads the stream, not the stream")
         if not self._entered:
             self._join(SESSION.get())
-        if inspect.iscoroutinefunction(function):
+        call = CALL.get()  # Its deadline, and its say in retries, go along too.
 
-            async def bound_coroutine(*args: Any, **kwargs: Any) -> Any:
-                with self._current():
-                    return await function(*args, **kwargs)
+        @contextlib.contextmanager
+        def inside() -> Iterator[None]:
+            session_token, call_token = SESSION.set(self), CALL.set(call)
+            try:
+                yield
+            finally:
+                CALL.reset(call_token)
+                SESSION.reset(session_token)
 
-            return cast(_Function, functools.wraps(function)(bound_coroutine))
+        async def bound_coroutine(*args: Any, **kwargs: Any) -> Any:
+            with inside():
+                return await function(*args, **kwargs)
 
         def bound(*args: Any, **kwargs: Any) -> Any:
-            with self._current():
+            with inside():
                 return function(*args, **kwargs)
 
-        return cast(_Function, functools.wraps(function)(bound))
+        wrapper = bound_coroutine if kind_of(function).is_async else bound
+        return cast(_Function, functools.wraps(function)(wrapper))
 
     def __enter__(self) -> Self:
         current = SESSION.get()
@@ -127,14 +135,6 @@ class Session:
 
     def __repr__(self) -> str:
         return f"Session(id={self.id!r}, tenant={self.tenant!r})"
-
-    @contextlib.contextmanager
-    def _current(self) -> Iterator[None]:
-        token = SESSION.set(self)
-        try:
-            yield
-        finally:
-            SESSION.reset(token)
 
     def _join(self, parent: "Session | None") -> None:
         if parent is not None:

@@ -86,6 +86,7 @@ class Tool:
         self.observing = False
         self.at_most_once = False
         self.has_fallback = False
+        self.has_approval = False
         self.attempt_limit = 0.0
         """The longest that an attempt can run, in seconds, or 0 if nothing limits it."""
         self.policy_layers: tuple[object, ...] = ()

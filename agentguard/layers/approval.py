@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from decimal import Decimal
 from typing import Any
 
 from agentguard.algorithms.grants import Grants
@@ -12,7 +13,7 @@ from agentguard.core.call import ToolCall
 from agentguard.core.callbacks import consult, invoke, require_callable_from
 from agentguard.core.errors import ApprovalDeniedError, ApprovalRequired, ConfigurationError
 from agentguard.core.events import emit
-from agentguard.core.fingerprint import Speller, digest, identity
+from agentguard.core.fingerprint import SCALARS, Speller, digest, identity
 from agentguard.core.frameworks import is_control_flow, is_pause, is_pause_value
 from agentguard.core.layer import Handler
 from agentguard.core.outcomes import calls_for_fallback
@@ -22,8 +23,17 @@ from agentguard.core.tool import Tool
 from agentguard.stores.base import Cell
 from agentguard.stores.placement import Placement, StatefulLayer
 
-_SPELLER = Speller("approval", merge_numbers=True, opaque=identity)
 _TOKEN_LENGTH = 32
+
+
+def _spell_object(value: Any) -> str:
+    """An approval is for this object as the person saw it, so its plain attributes count."""
+    attributes = getattr(value, "__dict__", {}).items()
+    plain = {n: v for n, v in attributes if type(v) in SCALARS or isinstance(v, Decimal)}
+    return identity(value) + repr(sorted(plain.items()))
+
+
+_SPELLER = Speller("approval", by_meaning=True, opaque=_spell_object)
 
 
 class Approval(StatefulLayer):
@@ -61,16 +71,20 @@ class Approval(StatefulLayer):
         require_callable_from(tool, "the approval", self.when, self.approver)
         placement = self.place(tool)
 
+        def proceed(call: ToolCall) -> Awaitable[Any]:
+            call.is_approved = True
+            return inner(call)
+
         async def run(call: ToolCall) -> Any:
             if not await self.is_needed(call):
-                return await inner(call)
+                return await proceed(call)
             if self.approver is not None:
                 await _ask(call, self.approver)
-                return await inner(call)
+                return await proceed(call)
             cell, token = await self._spend_approval(call, placement)
             is_used = True
             try:
-                value = await inner(call)
+                value = await proceed(call)
                 is_used = not is_pause_value(value)
                 return value
             except BaseException as error:

@@ -25,9 +25,9 @@ from agentguard.core.waiting import Place, wake_first
 from agentguard.stores.base import Cell
 from agentguard.stores.placement import LAYERS, Per, Placement, StatefulLayer, find_anonymous_store
 
-_SPELLER = Speller("at_most_once", merge_numbers=True)
+_SPELLER = Speller("at_most_once", by_meaning=True)
 # Beside a business key the arguments are only a cross-check, so a client among them is let be.
-_LENIENT_SPELLER = Speller("at_most_once", merge_numbers=True, opaque=lambda value: "")
+_LENIENT_SPELLER = Speller("at_most_once", by_meaning=True, opaque=lambda value: "")
 _ANONYMOUS_SESSION = re.compile(r"session=(~\w+):")
 _Arguments = ParamSpec("_Arguments")
 

@@ -11,6 +11,7 @@ from cachetools import FIFOCache
 from agentguard.core import clock, settings
 from agentguard.core.call import NO_VALUE, ToolCall, new_call
 from agentguard.core.callbacks import consult, require_callable_from
+from agentguard.core.context import SESSION
 from agentguard.core.copies import is_immutable, private_copy
 from agentguard.core.drivers import run_sync
 from agentguard.core.errors import ConfigurationError, ValidationError
@@ -20,8 +21,7 @@ from agentguard.core.frameworks import is_control_value
 from agentguard.core.ids import unique_id
 from agentguard.core.layer import Handler
 from agentguard.core.locking import LOCK
-from agentguard.core.outcomes import is_failure
-from agentguard.core.session import SESSION
+from agentguard.core.outcomes import Outcome, classify
 from agentguard.core.settings import Duration
 from agentguard.core.tool import Tool
 from agentguard.core.waiting import Place
@@ -169,7 +169,8 @@ class _Shelf:
         self.tool = tool
         self.entries = _Entries(cache.max_size)
         self._id = unique_id()
-        self._drops = 0
+        self._fetching: set[Any] = set()
+        """The keys being fetched. An invalidation takes one out, so that its result is not kept."""
 
     async def key_of(self, call: ToolCall) -> Hashable:
         if self.cache.key is not None:
@@ -200,22 +201,28 @@ class _Shelf:
             while not place.is_first:
                 await place.wait_in_time(call, "a duplicate call", None)
             with LOCK:  # An entry that is getting its second chance is missing for a moment.
-                entry, drops = self.fresh(key), self._drops
+                entry = self.fresh(key)
             if entry is None:
                 if place.bad_news is not None:
                     raise place.bad_news
                 call.holding += (line_id,)
-                try:
-                    value = await inner(call)
-                except Exception as error:
-                    # Otherwise each duplicate would wait for all those ahead to fail in turn.
-                    if is_failure(error, call):
-                        place.pass_back(error)
-                    raise
-                if call.unfinished is None and not is_control_value(value):
-                    self._keep(call, key, value, drops)
-                return value
+                return await self._fetch(call, key, inner, place)
         return self.serve(call, entry)
+
+    async def _fetch(self, call: ToolCall, key: Any, inner: Handler, place: Place) -> Any:
+        self._fetching.add(key)
+        try:
+            value = await inner(call)
+            if call.unfinished is None and not is_control_value(value):
+                self._keep(call, key, value)
+            return value
+        except Exception as error:
+            # Otherwise each duplicate would wait for all those ahead to meet it in turn.
+            if classify(error, call).outcome in (Outcome.FAILED, Outcome.DECLINED):
+                place.pass_back(error)
+            raise
+        finally:
+            self._fetching.discard(key)
 
     def invalidate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         call = new_call(self.tool, args, kwargs)
@@ -230,17 +237,16 @@ class _Shelf:
 
     def drop(self, key: Hashable | None) -> None:
         with LOCK:
-            self._drops += 1
+            self._fetching -= {other for other in tuple(self._fetching) if key in (None, other[1])}
             for stored in [stored for stored in self.entries if key in (None, stored[1])]:
                 del self.entries[stored]
 
-    def _keep(self, call: ToolCall, key: Any, value: Any, drops: int) -> None:
+    def _keep(self, call: ToolCall, key: Any, value: Any) -> None:
         is_safe = is_immutable(value)
         kept = value if is_safe else private_copy(value)
         entry = _Entry(kept, clock.now() + self.cache.ttl, is_safe, call.was_examined)
         with LOCK:
-            # A result that was fetched before an invalidation may be what it meant to remove.
-            if kept is not NO_VALUE and drops == self._drops:
+            if kept is not NO_VALUE and key in self._fetching:
                 self.entries[key] = entry
 
 

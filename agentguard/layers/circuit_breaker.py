@@ -123,7 +123,7 @@ async def _run_with_ticket(call: ToolCall, cell: Cell, inner: Handler, patience:
         recovery_in = round_up(ticket.wait)
         call.refuse(
             CircuitOpenError(
-                f"the circuit of '{call.tool_name}' is open; next probe in {recovery_in:.3g} s",
+                f"the circuit of '{call.tool_name}' is open; next probe in {recovery_in:g} s",
                 tool_name=call.tool_name,
                 recovery_in=recovery_in,
             )
@@ -150,10 +150,12 @@ async def _record_success(call: ToolCall, cell: Cell, ticket: Ticket) -> None:
 
 
 async def _record(call: ToolCall, cell: Cell, ticket: Ticket, error: BaseException | None) -> None:
-    failed = False if error is None else is_failure(error, call) or None
-    # A success is left unsaid only to spare a shared store a round trip.
-    counts = failed or (failed is False and (ticket.success_matters or not cell.store.is_shared))
-    if counts or ticket.probe:
+    failed: bool | None = None  # Unless the call says something about the tool's health.
+    if error is not None and is_failure(error, call):
+        failed = True
+    elif error is None and (ticket.success_matters or not cell.store.is_shared):
+        failed = False  # A success that changes nothing is not worth a round trip.
+    if failed is not None or ticket.probe:
         result = Result(ticket.generation, ticket.probe, failed)
         _announce(call, cell, await cell.tell(call, Circuit.record, result))
 

@@ -2,13 +2,15 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from inspect import Parameter
 from typing import Any
 
 from agentguard.core.body import body_handler
-from agentguard.core.call import CALL, RAISED, ToolCall, new_call
+from agentguard.core.call import RAISED, ToolCall, new_call
+from agentguard.core.context import CALL
 from agentguard.core.errors import ConfigurationError, FallbackExceptionGroup
 from agentguard.core.events import emit
-from agentguard.core.layer import Handler
+from agentguard.core.layer import Handler, Layer
 from agentguard.core.outcomes import calls_for_fallback, original
 from agentguard.core.redaction import describe_error
 from agentguard.core.streams import Pump, item_handler
@@ -18,8 +20,10 @@ from agentguard.core.tool import Tool
 class Fallback:
     """Tries the functions in order. They run bare: guard one to give it layers of its own."""
 
-    def __init__(self, functions: Sequence[Callable[..., Any]], tool: Tool) -> None:
+    def __init__(self, functions: Sequence[Callable[..., Any]], tool: Tool, budgets: Layer) -> None:
         self._stand_ins = [_StandIn(function, tool) for function in functions]
+        # An attempt that never starts is refunded, so this only asks whether one would fit.
+        self._check_budgets = budgets.wrap(_start_nothing, tool)
 
     def wrap(self, inner: Handler, tool: Tool) -> Handler:
         async def run(call: ToolCall) -> Any:
@@ -29,6 +33,8 @@ class Fallback:
                 if not calls_for_fallback(error, call):
                     raise
                 errors = [original(error)]
+            if not call.started:  # A limiter or the breaker refused it before any budget could.
+                await self._check_budgets(call)
             return await self._fall_back(call, errors)
 
         return run
@@ -38,7 +44,7 @@ class Fallback:
             reason = describe_error(errors[-1])
             emit("falling_back", call, logging.WARNING, fallback=stand_in.tool.name, error=reason)
             # A call of its own, so that it does not inherit the time that the tool used up.
-            attempt = new_call(stand_in.tool, *_spelt_out(call.tool, call.args, call.kwargs))
+            attempt = new_call(stand_in.tool, *_arguments_for(stand_in.tool, call))
             attempt.parent, attempt.session = call.parent, call.session
             call.stand_in = attempt
             CALL.set(attempt)  # The driver puts back what was there before the call.
@@ -68,20 +74,33 @@ class _StandIn:
         if tool.is_stream:
             self.handler = Pump().wrap(item_handler(self.tool), self.tool)
         else:
-            self.handler = body_handler(self.tool)
+            self.handler = body_handler(self.tool, may_await=tool.is_async)
 
 
-def _spelt_out(tool: Tool, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Return the arguments with the tool's defaults, by position wherever they can be."""
-    bound = tool.parameters.signature.bind(*args, **kwargs)
+async def _start_nothing(call: ToolCall) -> None:
+    pass
+
+
+def _arguments_for(stand_in: Tool, call: ToolCall) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Return the call's arguments and defaults: by name if the names match, or else by position."""
+    if _has_the_same_names(stand_in, call.tool):
+        return (), call.arguments
+    bound = call.tool.parameters.signature.bind(*call.args, **call.kwargs)
     bound.apply_defaults()
     return bound.args, bound.kwargs
+
+
+def _has_the_same_names(stand_in: Tool, tool: Tool) -> bool:
+    mine, theirs = (t.parameters.signature.parameters for t in (stand_in, tool))
+    by_name = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
+    return mine.keys() == theirs.keys() and all(p.kind in by_name for p in mine.values())
 
 
 def _require_same_parameters(stand_in: Tool, tool: Tool) -> None:
     """Find a mismatch now, rather than in the middle of an outage."""
     parameters = tool.parameters.signature.parameters.values()
-    if any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters):
+    is_open = any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters)
+    if is_open or _has_the_same_names(stand_in, tool):
         return
     by_position = [p for p in parameters if p.kind is not p.KEYWORD_ONLY]
     by_name = {p.name: p for p in parameters if p.kind is p.KEYWORD_ONLY}

@@ -1,14 +1,16 @@
 """Stops a session that goes round in circles."""
 
+import dataclasses
 import weakref
-from typing import Any
+from collections import deque
+from typing import Any, TypeAlias
 
 from cachetools import TTLCache
 
 from agentguard.core import clock, settings
 from agentguard.core.call import ToolCall
 from agentguard.core.errors import AgentGuardError, ApprovalRequired, LoopDetectedError
-from agentguard.core.fingerprint import SCALARS
+from agentguard.core.fingerprint import SCALARS, identity
 from agentguard.core.layer import Handler
 from agentguard.core.locking import LOCK
 from agentguard.core.origin import is_made_by_model
@@ -62,19 +64,23 @@ class LoopDetector:
 _DEFAULT = LoopDetector()
 
 
+_Call: TypeAlias = tuple[tuple[str, str], Any, str]
+"""Which tool of which instance, a likeness of the arguments, and the tool's name."""
+
+
 class _History:
-    """A session's latest calls, each as (tool id, arguments, tool name), and their results."""
+    """A session's latest calls, and their results."""
 
     def __init__(self, detector: LoopDetector) -> None:
         self.detector = detector
         self.epoch = detector._epoch
-        self.calls: list[tuple[str, Any, str]] = []
+        self.calls: list[_Call] = []
         self.results: list[Any] = []
         self.failing: list[str] = []
         """The tools that have failed since the last success."""
         self._length = MAX_CYCLE * detector.max_repeats
 
-    def admit(self, this_call: tuple[str, Any, str]) -> None:
+    def admit(self, this_call: _Call) -> None:
         name, repeats = this_call[2], self.detector.max_repeats
         try:
             cycle = this_call in self.calls[-MAX_CYCLE:] and self._cycle(this_call, repeats)
@@ -90,7 +96,7 @@ class _History:
             message = f"The last {len(failing)} calls have all failed, so '{name}' did not run"
             raise LoopDetectedError(message, tool_name=name, repeats=len(failing), cycle=failing)
 
-    def record(self, this_call: tuple[str, Any, str], result: Any) -> None:
+    def record(self, this_call: _Call, result: Any) -> None:
         self.calls.append(this_call)
         self.results.append(result)
         if len(self.calls) > self._length:
@@ -99,19 +105,16 @@ class _History:
     def record_failure(self, name: str) -> None:
         self.failing = [*self.failing, name][-self.detector.max_failures :]
 
-    def _cycle(self, this_call: tuple[str, Any, str], repeats: int) -> list[str]:
+    def _cycle(self, this_call: _Call, repeats: int) -> list[str]:
         """Return the tools of the cycle that this call would begin once more, if there is one."""
         calls, results = self.calls, self.results
         for length in _CYCLE_LENGTHS:
             span = length * repeats
             if span > len(calls):
                 break
-            if (
-                calls[-length] == this_call
-                and results[-span] == results[-length]
-                and calls[-span:-length] == calls[length - span :][: span - length]
-                and results[-span:-length] == results[length - span :][: span - length]
-            ):
+            # The two cheap comparisons rule out nearly every call.
+            could_be = calls[-length] == this_call and results[-span] == results[-length]
+            if could_be and _repeats(calls[-span:], length) and _repeats(results[-span:], length):
                 return [name for _, _, name in calls[-length:]]
         return []
 
@@ -120,10 +123,12 @@ class LoopGuard:
     """Applies the session's detector, if it has one, to a tool."""
 
     def wrap(self, inner: Handler, tool: Tool) -> Handler:
+        receiver = tool.parameters.receiver
         is_comparable = not (tool.polled or tool.is_stream)
 
         async def watched(call: ToolCall, history: _History) -> Any:
-            this_call = tool.id, _likeness(call.inputs), tool.name
+            instance = identity(call.arguments[receiver]) if receiver else ""
+            this_call = (tool.id, instance), _likeness(call.inputs), tool.name
             if not tool.polled:
                 history.admit(this_call)
             call.loop_history = history
@@ -145,6 +150,10 @@ class LoopGuard:
             return inner(call) if history is None else watched(call, history)
 
         return inner if tool.price.is_model_call else run
+
+
+def _repeats(items: list[Any], length: int) -> bool:
+    return items[length:] == items[:-length]
 
 
 def _history_for(call: ToolCall, session: Session) -> _History | None:
@@ -183,8 +192,8 @@ def _likeness(value: Any, allowance: int = _MAX_COPIED) -> Any:
     """
     cls = type(value)
     if cls is not dict and cls is not list:
-        fields = None if cls in SCALARS or not allowance else getattr(value, "__dict__", None)
-        return (cls, _likeness(dict(fields), allowance)) if fields else value
+        contents = None if cls in SCALARS or not allowance else _contents(value, allowance)
+        return value if contents is None else (cls, _likeness(contents, allowance))
     if len(value) > allowance:
         return len(value), value
     for item in value.values() if cls is dict else value:
@@ -196,3 +205,16 @@ def _likeness(value: Any, allowance: int = _MAX_COPIED) -> Any:
     if cls is list:
         return [_likeness(item, share) for item in value]
     return {key: _likeness(item, share) for key, item in value.items()}
+
+
+def _contents(value: Any, allowance: int) -> Any:
+    """Return what any other object holds, as a list or a dict, or None if that cannot be seen."""
+    if isinstance(value, dict | list | tuple | set | deque | bytearray):
+        if len(value) > allowance:
+            return None
+        if isinstance(value, set):
+            return [frozenset(value)]
+        return dict(value) if isinstance(value, dict) else list(value)
+    if dataclasses.is_dataclass(value):
+        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    return dict(getattr(value, "__dict__", ())) or None

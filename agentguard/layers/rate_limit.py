@@ -134,7 +134,7 @@ class RateLimiter(StatefulLayer):
             if not wait:
                 return True
             wait = round_up(wait)
-            reason = f"try again in {wait:.3g} s"
+            reason = f"try again in {wait:g} s"
         message = f"'{call.tool_name}' is over its rate limit; {reason}"
         call.refuse(RateLimitError(message, tool_name=call.tool_name, retry_after=wait))
         return False

@@ -1,12 +1,13 @@
 """Tries again after a failure, when that is safe. Tenacity takes over at the first failure."""
 
+import contextlib
 import logging
 import random
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from agentguard.core import http_errors, settings
-from agentguard.core.call import ToolCall
+from agentguard.core.call import WAITING, ToolCall
 from agentguard.core.callbacks import consult, require_callable_from
 from agentguard.core.errors import AnomalousResponseError
 from agentguard.core.events import emit
@@ -18,7 +19,7 @@ from agentguard.core.tool import Tool
 from agentguard.core.waiting import sleep
 
 if TYPE_CHECKING:
-    from tenacity import RetryCallState
+    from tenacity import RetryCallState, Retrying
 
 _NOT_IDEMPOTENT = (
     "agentguard did not retry '{}': it may have acted already. "
@@ -68,54 +69,51 @@ class Retry:
             except Exception as error:
                 if not await self._may_retry(call, error):
                     raise
-                first_failure = [error]
-            return await self._retry(call, inner, first_failure)
+                failure = error
+            return await self._retry(call, inner, failure)
 
         return run if self.max_retries else inner
 
-    async def _retry(self, call: ToolCall, inner: Handler, first_failure: list[Exception]) -> Any:
+    async def _retry(self, call: ToolCall, inner: Handler, failure: Exception) -> Any:
         """Hand the first failure to tenacity, and make the further attempts that it asks for."""
-        import tenacity
-
-        backoff = self.wait or (
-            tenacity.wait_exponential(self.initial_delay)
-            + tenacity.wait_random(0, self.initial_delay)
-        )
-        delays: list[float] = []
-
-        def delay(state: "RetryCallState") -> float:
-            own = backoff(state)
-            if own > self.max_delay:  # Calls that have all reached the cap still spread out.
-                own = self.max_delay * (1 if self.wait else random.uniform(0.5, 1))
-            return max(own, _asked_to_wait(failure) or 0.0)
-
-        def too_long(state: "RetryCallState") -> bool:
-            time_left = call.time_to_wait
-            wait = state.upcoming_sleep
-            return wait > self.max_delay or (time_left is not None and wait >= time_left)
-
-        failure = first_failure.pop()
-        attempts = tenacity.Retrying(
-            stop=lambda state: state.attempt_number > self.max_retries or too_long(state),
-            wait=delay,
-            sleep=delays.append,  # We do the sleeping, in the way that suits the tool.
-            retry_error_callback=lambda _: None,
-        )
-        for attempt in attempts:
-            if delays:
-                await _back_off(call, failure, float(delays.pop()))
+        for attempt in self._schedule(call):
+            state = attempt.retry_state
+            if state.attempt_number > 1:
+                await _back_off(call, failure, state.upcoming_sleep)
                 try:
                     return await inner(call)
                 except Exception as error:
                     if not await self._may_retry(call, error):
                         _mark_retried(call, error)
-                        if not call.stage and error.__cause__ is None:
+                        if call.stage == WAITING and error.__cause__ is None:
                             raise error from original(failure)  # A refusal; show what led to it.
                         raise
                     failure = error
-            attempt.retry_state.set_exception((type(failure), original(failure), None))
+            state.set_exception((type(failure), original(failure), None))
         _mark_retried(call, failure)
         raise failure
+
+    def _schedule(self, call: ToolCall) -> "Retrying":
+        import tenacity
+
+        jitter = tenacity.wait_random(0, self.initial_delay)
+        backoff = self.wait or tenacity.wait_exponential(self.initial_delay) + jitter
+
+        def delay(state: "RetryCallState") -> float:
+            own = backoff(state)
+            if own > self.max_delay:  # Calls that have all reached the cap still spread out.
+                own = self.max_delay * (1 if self.wait else random.uniform(0.5, 1))
+            return max(own, _asked_to_wait(state) or 0.0)
+
+        def must_stop(state: "RetryCallState") -> bool:
+            wait, time_left = state.upcoming_sleep, call.time_to_wait
+            is_too_long = wait > self.max_delay or (time_left is not None and wait >= time_left)
+            return is_too_long or state.attempt_number > self.max_retries
+
+        # We do the sleeping, in the way that suits the tool, and raise the last error ourselves.
+        return tenacity.Retrying(
+            sleep=lambda _: None, stop=must_stop, wait=delay, retry_error_callback=lambda _: None
+        )
 
     async def _may_retry(self, call: ToolCall, error: Exception) -> bool:
         verdict = classify(error, call)
@@ -140,7 +138,9 @@ async def _back_off(call: ToolCall, failure: Exception, delay: float) -> None:
     call.begin_next_attempt()
 
 
-def _asked_to_wait(failure: Exception) -> float | None:
+def _asked_to_wait(state: "RetryCallState") -> float | None:
+    failure = state.outcome.exception() if state.outcome else None
+    assert failure is not None
     if isinstance(failure, AnomalousResponseError):
         return failure.retry_after
     return http_errors.retry_after_of(failure)
@@ -165,5 +165,6 @@ def _was_retried(call: ToolCall, error: BaseException) -> bool:
 
 def _note(error: BaseException, note: str) -> bool:
     if note not in getattr(error, "__notes__", ()):
-        error.add_note(note)
+        with contextlib.suppress(AttributeError):  # The exception may be frozen.
+            error.add_note(note)
     return False

@@ -9,7 +9,8 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
 from agentguard.core import clock, settings
-from agentguard.core.call import CALL, NO_VALUE
+from agentguard.core.call import NO_VALUE
+from agentguard.core.context import CALL
 from agentguard.core.drivers import run_sync
 from agentguard.core.errors import ConfigurationError, ToolTimeoutError
 from agentguard.core.kinds import Kind

@@ -1,9 +1,14 @@
 """X1 and X2: threads, event loops, fork, and memory."""
 
+import asyncio
+import contextlib
 import gc
 import os
 import signal
+import sys
 import threading
+import time
+from dataclasses import dataclass
 
 import pytest
 
@@ -21,7 +26,8 @@ from agentguard import (
     guard,
     session,
 )
-from tests.support.kinds import PATIENCE, Gate, Script, attempt, in_background
+from agentguard.core import clock as library_clock
+from tests.support.kinds import PATIENCE, Gate, Script, attempt, in_background, together
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 
@@ -137,3 +143,67 @@ def test_state_for_keys_that_have_expired_is_swept(clock):
     limiter = RateLimiter(calls_per_second=1, per=lambda call: call.call_id)
     tool = guard(script.body, rate_limit=limiter)
     assert growth(lambda: (tool(), clock.advance(1)), 3000) < 1000
+
+
+def test_memory_stays_flat_over_instances_that_take_no_weak_references():
+    @dataclass(slots=True)
+    class Request:
+        items: list
+
+        @guard(cache=Cache(60, max_size=8))
+        def total(self):
+            return 1
+
+    assert growth(lambda: Request([]).total(), 1000) < 300
+
+
+def test_memory_stays_flat_over_spent_approvals():
+    tool = guard(lambda: 1, approval=True)
+
+    def approve():
+        with session(), session(approved=[attempt(tool).approval_id]):
+            tool()
+
+    assert growth(approve, 300) < 100
+
+
+async def test_a_tool_that_schedules_itself_builds_no_lineage():
+    lineage = asyncio.get_running_loop().create_future()
+    tasks = []
+
+    @guard(timeout=20)
+    async def tick(left):
+        if left:
+            tasks.append(asyncio.create_task(tick(left - 1)))
+        else:
+            lineage.set_result(list(current_call().outwards()))
+
+    await tick(50)
+    assert len(await lineage) <= 3
+
+
+@pytest.mark.parametrize("scope", [contextlib.nullcontext, lambda: session("named")])
+@pytest.mark.parametrize("per", ["all", lambda call: "one key"])
+def test_only_one_thread_at_a_time_is_inside_a_decision(monkeypatch, scope, per):
+    """Every decision reads the clock first, so a slow clock shows any overlap."""
+    inside, overlaps = [], []
+
+    def slow_clock():
+        if sys._getframe(1).f_code.co_name in ("apply", "run"):
+            inside.append(None)
+            time.sleep(0.001)
+            overlaps.append(len(inside) > 1)
+            inside.pop()
+        return 1.0
+
+    monkeypatch.setattr(library_clock, "now", slow_clock)
+    monkeypatch.setattr(library_clock, "wall", slow_clock)
+    limits = {"rate_limit": RateLimiter(calls_per_hour=99, per=per), "budget": Budget(9, per=per)}
+    tool = guard(lambda: 1, cost=0.01, **limits)
+
+    def call():
+        with scope():
+            return tool() + tool()
+
+    assert together(8, call) == [2] * 8
+    assert (len(overlaps), any(overlaps)) == (32, False)

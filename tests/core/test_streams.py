@@ -2,6 +2,8 @@
 
 import asyncio
 import gc
+import subprocess
+import sys
 import threading
 import time
 
@@ -122,14 +124,15 @@ def test_the_consumers_time_does_not_count_against_the_timeout(reader, clock):
 
 
 def test_the_deadline_spans_the_stream_but_lets_it_close(reader, clock):
-    tool = reader.tool([1, 2], [1, 2], deadline=20)
+    breaker = CircuitBreaker(failure_threshold=1)
+    tool = reader.tool([1, 2], [1, 2], deadline=20, circuit_breaker=breaker)
     late, closed = tool(), tool()
     reader.next(late), reader.next(closed)
     clock.advance(21)
     with pytest.raises(ToolTimeoutError, match="deadline of 20 s"):
         reader.next(late)
     reader.do(closed, "close")
-    assert len(reader.closed) == 2
+    assert (len(reader.closed), breaker.state) == (2, CircuitState.CLOSED)
 
 
 async def test_no_timer_cancels_a_slow_consumer():
@@ -211,3 +214,13 @@ async def test_cancelling_the_consumer_releases_the_stream():
     with pytest.raises(asyncio.CancelledError):
         await task
     assert limiter.running == 0
+
+
+def test_an_open_stream_does_not_keep_the_process_from_exiting():
+    program = """
+import agentguard
+stream = agentguard.guard(lambda: (yield from range(9)), timeout=1000)()
+next(stream)
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=60)
+    assert (done.returncode, done.stderr) == (0, b"")

@@ -1,6 +1,7 @@
 """W1-W3: the wrapper is transparent."""
 
 import asyncio
+import contextlib
 import functools
 import inspect
 import pickle
@@ -210,11 +211,38 @@ def test_a_wrapper_that_runs_its_own_loop_stays_a_plain_function():
     async def inner():
         return 7
 
+    def finish(function, *args, **kwargs):
+        return asyncio.run(function(*args, **kwargs))
+
     @functools.wraps(inner)
-    def blocking():
-        return asyncio.run(inner())
+    def blocking(*args, **kwargs):
+        return finish(inner, *args, **kwargs)
 
     assert guard(blocking)() == 7
+
+
+def test_a_tool_behind_an_ordinary_decorator_is_guarded_as_what_it_is(kind):
+    inner = kind.make(failing)
+
+    @functools.wraps(inner)
+    def logged(*args, **kwargs):
+        return inner(*args, **kwargs)
+
+    breaker = CircuitBreaker(failure_threshold=1)
+    with pytest.raises(ConnectionError):
+        call(guard(logged, circuit_breaker=breaker))
+    assert breaker.state is CircuitState.OPEN
+
+
+def test_a_generator_that_a_decorator_hides_is_refused_unless_it_is_used_up():
+    def numbers():
+        yield 1
+
+    with pytest.raises(ConfigurationError, match="below that decorator"):
+        guard(functools.wraps(numbers)(lambda: iter(numbers())))()
+    assert guard(functools.wraps(numbers)(lambda: list(numbers())))() == [1]
+    with guard(contextlib.contextmanager(numbers))() as value:
+        assert value == 1
 
 
 def test_an_unannounced_awaitable_is_refused_and_is_no_success(clock):

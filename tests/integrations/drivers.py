@@ -153,7 +153,7 @@ class OpenAIAgents(Driver):
         tools = [
             t if isinstance(t, agents.FunctionTool) else agents.function_tool(t) for t in tools
         ]
-        agent = agents.Agent("agent", tools=tools, model=agents.testing.ScriptedModel([step] * 50))
+        agent = agents.Agent("agent", tools=tools, model=agents.testing.ScriptedModel([step] * 500))
         self.agent = guard_agent(agent, policy, **options)
 
     def reply(self, call):

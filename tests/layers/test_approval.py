@@ -125,3 +125,16 @@ async def test_an_async_approvers_wait_does_not_set_off_an_outer_timer():
         return "ran"
 
     assert await guard(inner, timeout=0.5)() == "ran"
+
+
+def test_an_approval_does_not_survive_a_change_to_an_object():
+    class Order:
+        def __init__(self):
+            self.amount = 150
+
+    order, tool = Order(), guard(lambda order: "paid", approval=True)
+    with session(approved=[attempt(tool, order).approval_id]):
+        order.amount = 10**6
+        assert isinstance(attempt(tool, order), ApprovalRequired)
+        order.amount = 150
+        assert tool(order) == "paid"

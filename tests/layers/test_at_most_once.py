@@ -1,12 +1,19 @@
 """S1 and S2."""
 
 import asyncio
+import copy
 import threading
+import uuid
+from datetime import UTC, datetime
 from decimal import Decimal
 
+import httpx
 import pytest
+from pydantic import BaseModel, Field
 
 from agentguard import (
+    Approval,
+    ApprovalRequired,
     AtMostOnce,
     ConfigurationError,
     ModelRetry,
@@ -242,3 +249,51 @@ def test_a_tool_that_calls_itself_is_refused_rather_than_left_waiting():
         return again()
 
     assert isinstance(attempt(again), OutcomeUnknownError)
+
+
+class Payment(BaseModel):
+    due: datetime
+    id: uuid.UUID = Field(default_factory=uuid.uuid4)
+    notes: list[str] = Field(default_factory=list)
+
+
+def test_an_id_that_a_model_makes_up_or_another_time_zone_is_no_new_key():
+    runs = []
+
+    @guard(at_most_once=True)
+    def pay(payment: Payment):
+        runs.append(payment)
+
+    noted = Payment(due=datetime(2030, 1, 1, 10, tzinfo=UTC))
+    pay({"due": "2030-01-01T10:00:00Z"}), pay({"due": "2030-01-01T12:00:00+02:00"}), pay(noted)
+    assert len(runs) == 1
+    noted.notes.append("changed in place")
+    pay(noted), pay({"due": "2030-01-01T10:00:00Z", "id": uuid.uuid4()})
+    assert len(runs) == 3
+
+
+def test_a_loop_that_resumes_with_approvals_repeats_nothing():
+    script, approved = Script("paid"), []
+    large = Approval(when=lambda call: call.arguments["x"] > 100)
+    refund = guard(script.body, at_most_once=True, approval=large)
+    with session("chat"):
+        for _ in range(2):
+            with session(approved=approved):
+                try:
+                    refund(5), refund(500)
+                except ApprovalRequired as request:
+                    approved.append(request.approval_id)
+    assert script.runs == [5, 500]
+
+
+@pytest.mark.parametrize("error", NOT_ACTED[:3], ids=repr)
+def test_an_error_that_follows_a_timeout_in_the_tool_does_not_free_the_key(error):
+    @guard(at_most_once=True, ignore=KeyError)
+    def pay():
+        try:
+            raise httpx.ReadTimeout("sent, but no answer")
+        except httpx.ReadTimeout:
+            raise copy.copy(error)  # noqa: B904
+
+    attempt(pay)
+    assert isinstance(attempt(pay), OutcomeUnknownError)

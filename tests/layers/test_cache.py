@@ -2,11 +2,13 @@
 
 import asyncio
 import enum
+from collections import OrderedDict
 from dataclasses import dataclass
 from datetime import date
 from decimal import Decimal
 from typing import Annotated
 
+import httpx
 import pytest
 from langchain_core.runnables import RunnableConfig
 from pydantic import AfterValidator, BaseModel
@@ -37,7 +39,17 @@ def test_keys_are_typed_and_work_for_containers_and_models(single):
     def values():
         scalars = [1, True, 1.0, "1", b"1", None, Decimal(1), Colour.RED, date(2030, 1, 1)]
         containers = [[1], [True], (1,), {1}, {"a": 1}, {"a": "1"}, {1: "a"}, [[1], 2], [[1, 2]]]
-        return [*scalars, *containers, Query(text="a"), Query(text="b"), Point(1), Point(True)]
+        ordered = [OrderedDict(a=1, b=2), OrderedDict(b=2, a=1)]
+        ordered += [httpx.QueryParams("id=1&id=2"), httpx.QueryParams("id=1&id=3")]
+        return [
+            *scalars,
+            *containers,
+            *ordered,
+            Query(text="a"),
+            Query(text="b"),
+            Point(1),
+            Point(True),
+        ]
 
     script = Script("ran")
     tool = single.guard(script, cache=Cache(60))
@@ -132,9 +144,10 @@ def test_concurrent_duplicates_run_once(single):
     assert ([caller.result() for caller in callers], script.calls) == ([["result"]] * 30, 1)
 
 
-async def test_concurrent_duplicates_share_a_failure_but_later_calls_try_again():
-    gate = Gate(then=OSError())
-    tool = guard(gate.hold_async, cache=Cache(60))
+@pytest.mark.parametrize("error", [OSError(), KeyError()], ids=repr)
+async def test_concurrent_duplicates_share_an_error_but_later_calls_try_again(error):
+    gate = Gate(then=error)
+    tool = guard(gate.hold_async, cache=Cache(60), ignore=KeyError)
     callers = asyncio.gather(*(tool() for _ in range(5)), return_exceptions=True)
     await asyncio.sleep(0)
     gate.open()
@@ -217,3 +230,14 @@ def test_a_result_fetched_before_an_invalidation_is_not_kept(single):
     cache.invalidate()
     gate.open()
     assert (fetching.result(), call(tool)) == ("stale", "fresh")
+
+
+def test_invalidating_one_key_does_not_discard_anothers_result():
+    cache, script = Cache(60), Script("fetched")
+    tool = guard(lambda key: cache.invalidate("other") or script.body(), cache=cache)
+    assert (tool("mine"), tool("mine"), script.calls) == ("fetched", "fetched", 1)
+
+
+def test_a_keyword_with_the_name_of_star_args_is_part_of_the_key():
+    tool = guard(lambda *args, **named: named["args"], cache=Cache(60))
+    assert (tool(args=1), tool(args=2)) == (1, 2)

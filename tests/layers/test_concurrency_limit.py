@@ -69,3 +69,18 @@ def test_a_waiter_whose_loop_has_closed_does_not_block_the_queue():
     holder.result()
     assert guard(lambda: "ran", concurrency_limit=limiter, deadline=20)() == "ran"
     assert not stranded.done()
+
+
+async def test_a_newcomer_does_not_take_a_freed_slot_from_a_waiter():
+    served = []
+
+    @guard(concurrency_limit=ConcurrencyLimiter(1, max_queued=2))
+    async def tool(name):
+        await asyncio.sleep(0)
+        served.append(name)
+
+    waiter = asyncio.create_task(tool("waiter"))
+    await tool("first")
+    await tool("newcomer")
+    await waiter
+    assert served == ["first", "waiter", "newcomer"]

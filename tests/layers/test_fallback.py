@@ -1,5 +1,7 @@
 """F2."""
 
+import asyncio
+
 import pytest
 
 from agentguard import (
@@ -11,6 +13,7 @@ from agentguard import (
     Cost,
     FallbackExceptionGroup,
     RateLimiter,
+    RateLimitError,
     current_call,
     guard,
     session,
@@ -97,3 +100,35 @@ def test_a_stream_that_has_yielded_is_not_replaced():
 
     with pytest.raises(OSError):
         list(guard(stream, fallback=lambda: (yield 2))())
+
+
+def test_does_not_serve_a_call_that_has_not_got_past_its_approval(kind):
+    def check_risk(call):
+        raise RateLimitError("a guarded tool that `when` calls", retry_after=1)
+
+    fallback = Script("served")
+    tool = kind.guard(Script("ran"), approval=Approval(check_risk), fallback=kind.make(fallback))
+    assert (type(attempt(tool)), fallback.calls) == (RateLimitError, 0)
+
+
+def test_a_limiters_refusal_is_no_way_around_a_spent_budget(single):
+    limiter = RateLimiter(calls_per_hour=1)
+    tool = single.guard(Script("ran"), rate_limit=limiter, fallback=lambda x: "served")
+    with session(budget=Budget(max_tool_calls=2)) as run:
+        assert (tool(), tool(), run.usage.tool_calls) == ("ran", "served", 1)
+        guard(lambda: 1)()
+        assert attempt(tool).code == "budget_exceeded"
+
+
+def test_parameters_of_the_same_names_are_matched_by_name(single):
+    tool = single.guard(
+        lambda source, target: 1 / 0, fallback=lambda target, source: source + target
+    )
+    assert tool("a", "b") == "ab"
+
+
+async def test_a_lambda_may_hand_over_to_an_async_fallback():
+    async def search(query):
+        raise OSError
+
+    assert await guard(search, fallback=lambda query: asyncio.sleep(0, query))("q") == "q"

@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import dataclass
 
 import pytest
 
@@ -119,3 +120,19 @@ def test_history_is_each_sessions_own_and_a_named_one_continues():
     assert [enter(id) for id in (None, None, "a", "b", "a")] == [None] * 4 + [1]
     detector.reset()
     assert enter("a") is None
+
+
+def test_leaves_alone_other_instances_and_one_object_that_changes(watched):
+    class Host:
+        @guard
+        def ping(self):
+            return "up"
+
+    @dataclass(slots=True)
+    class Job:
+        done: set
+
+    job = Job(set())
+    poll = guard(lambda: job.done.add(len(job.done)) or job)
+    assert ran_until_stopped((Host().ping,) for _ in range(9)) is None
+    assert ran_until_stopped([(poll,)] * 9) is None

@@ -119,3 +119,19 @@ async def test_each_scope_has_its_own_bucket(clock):
                 await tool(user)
                 with pytest.raises(RateLimitError):
                     await tool(user)
+
+
+async def test_a_newcomer_does_not_overtake_a_waiter_whose_token_has_come(clock):
+    served = []
+
+    @guard(rate_limit=RateLimiter(calls_per_minute=1, max_wait=3600))
+    async def tool(name):
+        served.append(name)
+
+    await tool("first")
+    waiter = asyncio.create_task(tool("waiter"))
+    await asyncio.sleep(0)
+    clock.advance(60)
+    await tool("newcomer")
+    await waiter
+    assert served == ["first", "waiter", "newcomer"]

@@ -1,17 +1,21 @@
 """F3 and F4. The HTTP clients are in tests/core/test_outcomes.py."""
 
+from dataclasses import dataclass
+
 import pytest
 import tenacity
 
 from agentguard import (
     ConcurrencyLimiter,
+    ConfigurationError,
     ModelRetry,
     Retry,
     ToolTimeoutError,
     ValidationError,
     guard,
+    session,
 )
-from tests.support.kinds import Gate, Script, attempt, call
+from tests.support.kinds import Gate, Script, attempt, call, in_background
 
 
 def test_retries_until_it_succeeds_or_raises_the_last_error(kind, clock):
@@ -103,3 +107,48 @@ def test_an_outer_guard_retries_for_an_inner_one_that_does_not(clock):
     tool = guard(guard(script.body), max_retries=2)
     attempt(tool), attempt(tool)
     assert script.calls == 6
+
+
+def test_the_callers_own_timeout_does_not_keep_its_backup_from_being_retried(kind, clock):
+    backup = kind.guard(Script(OSError(), "done"), max_retries=1)
+    try:
+        raise TimeoutError
+    except TimeoutError:
+        assert backup() == "done"
+
+
+def test_an_inner_guards_rejection_is_not_retried_under_another_name(clock):
+    script = Script("bad")
+    inner = guard(script.body, output_validators=[lambda call, value: False])
+
+    @guard(max_retries=2)
+    def outer():
+        try:
+            inner()
+        except ValidationError as error:
+            raise RuntimeError("wrapped") from error
+
+    assert (type(attempt(outer)), script.calls) == (RuntimeError, 1)
+
+
+def test_a_frozen_exception_arrives_as_it_is():
+    @dataclass(frozen=True)
+    class SlowError(TimeoutError):
+        pass
+
+    assert isinstance(attempt(guard(Script(SlowError()).body, max_retries=1)), SlowError)
+
+
+def test_bind_carries_the_deadline_and_the_retry_count_into_a_thread(clock):
+    script = Script(OSError())
+    inner = guard(script.body, max_retries=2)
+
+    @guard(max_retries=2)
+    def outer():
+        raise in_background(run.bind(inner)).result()
+
+    with session() as run:
+        attempt(outer)
+        with pytest.raises(ConfigurationError, match="reads the stream"):
+            run.bind(lambda: (yield))
+    assert script.calls == 3

@@ -106,7 +106,8 @@ class _Server(ThreadingHTTPServer):
     request_queue_size = 256
 
     def handle_error(self, request, client_address):
-        if not isinstance(sys.exception(), ConnectionError):  # Clients do hang up.
+        # Clients do hang up, some in the middle of a request.
+        if not isinstance(sys.exception(), ConnectionError | json.JSONDecodeError):
             super().handle_error(request, client_address)
 
 

@@ -25,7 +25,20 @@ class _Plan:
         budgets = [account.budget for account in accounts if account.budget is not None]
         self.limit_per_call = min((budget.limit_per_call for budget in budgets), default=UNLIMITED)
         self.is_reusable = not any(callable(budget.per) for budget in budgets)
-        self.only = self.books[0] if len(self.books) == 1 else None
+
+    def reserve_at_once(
+        self, call: ToolCall, cost: int, order: tuple[Entries, bool]
+    ) -> list[float] | None:
+        """Like `reserve`, for ledgers that are all in memory. Otherwise it returns None."""
+        if len(self.books) != 1 or cost > self.limit_per_call:
+            return None
+        receipt = self.books[0].cell.at_once(charge, order)
+        if receipt is None:
+            return None
+        moment, notices = receipt
+        if notices:
+            self.books[0].act_on(call, notices, order[0])
+        return None if moment is None else [moment]
 
     async def reserve(
         self, call: ToolCall, quote: Quote, order: tuple[Entries, bool]
@@ -78,13 +91,8 @@ class Spending:
             plan = (outside_sessions if call.session is None else call.session.state).get(self)
             if plan is None or plan.version != STORES.version:
                 plan = await self._make_plan(call)
-            books: Any = plan.only
-            receipt = books and cost <= plan.limit_per_call and books.cell.at_once(charge, order)
-            if receipt:
-                if receipt[1]:
-                    books.act_on(call, receipt[1], order[0])
-                charged_at = [receipt[0]]
-            else:
+            charged_at = plan.reserve_at_once(call, cost, order)
+            if charged_at is None:
                 charged_at = await plan.reserve(call, quote, order)
             try:
                 return await inner(call)

@@ -6,8 +6,9 @@ from typing import Any
 from agentguard.algorithms.ledger import UNLIMITED, Allowance, Ledger
 from agentguard.algorithms.machine import DAY
 from agentguard.core import settings
+from agentguard.core.context import SESSION
 from agentguard.core.errors import ConfigurationError
-from agentguard.core.session import SESSION, Session
+from agentguard.core.session import Session
 from agentguard.core.settings import Duration
 from agentguard.core.usage import Amounts, Usage, to_picos
 from agentguard.stores.base import Cell

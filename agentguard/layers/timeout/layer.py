@@ -48,7 +48,11 @@ class Timeout:
         now = clock.ticks()
         deadline_at = call.deadline_at
         if deadline_at is not None and deadline_at <= now:
-            raise self._expire(call) if call.stage else call.out_of_time("its turn")
+            if not call.has_yielded:
+                raise call.out_of_time("its turn")
+            error = self._expire(call)
+            error.is_failure = False
+            raise error
         if self._seconds is None:
             assert deadline_at is not None
             return deadline_at

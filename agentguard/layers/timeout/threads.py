@@ -7,12 +7,13 @@ import collections
 import contextlib
 import contextvars
 import logging
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
 
 from agentguard.core import clock
-from agentguard.core.call import RAISED, ToolCall
+from agentguard.core.call import RAISED, WAITING, ToolCall
 from agentguard.core.drivers import run_sync
 from agentguard.core.errors import ConcurrencyLimitError, ToolTimeoutError
 from agentguard.core.events import emit
@@ -37,7 +38,7 @@ after_fork(_abandoned.clear)
 class _Job:
     """One attempt, or one item of a stream."""
 
-    __slots__ = ("call", "context", "done", "error", "inner", "value", "verdict")
+    __slots__ = ("call", "context", "done", "error", "has_ended", "inner", "unfinished", "value")
 
     def __init__(self, call: ToolCall, inner: Handler, context: contextvars.Context) -> None:
         self.call = call
@@ -45,8 +46,9 @@ class _Job:
         self.context = context
         self.value: Any = None
         self.error: BaseException | None = None
-        self.verdict: dict[str, Unfinished | None] = {}
-        """Whoever sets "late" first decides: the worker None, the caller an `Unfinished`."""
+        self.has_ended = False
+        self.unfinished: Unfinished | None = None
+        """Set if the caller has left before it ended."""
         self.done = threading.Lock()
         self.done.acquire()
 
@@ -55,7 +57,9 @@ class _Job:
             self.value = self.context.run(run_sync, self.inner(self.call))
         except BaseException as error:
             self.error = error
-        return self.verdict.setdefault("late", None)
+        with LOCK:
+            self.has_ended = True
+            return self.unfinished
 
 
 class _Worker:
@@ -101,7 +105,9 @@ def abandon_when_late(
     expire: Callable[[ToolCall], ToolTimeoutError],
 ) -> Handler:
     async def run(call: ToolCall) -> Any:
-        if _abandoned and not call.stage and _abandoned[tool.id] >= MAX_ABANDONED:
+        if sys.is_finalizing():  # The workers are gone, and an open stream is being closed.
+            return await inner(call)
+        if _abandoned and not call.has_yielded and _abandoned[tool.id] >= MAX_ABANDONED:
             raise _too_many_abandoned(tool)
         time_left: float | None = start(call) - clock.ticks()
         worker, context = _thread_for(call)
@@ -142,13 +148,14 @@ def _thread_for(call: ToolCall) -> tuple[_Worker, contextvars.Context]:
 
 def _abandon(job: _Job) -> bool:
     """Leave the job running. Return False if it has ended after all."""
-    call, unfinished = job.call, Unfinished()
+    call = job.call
     with LOCK:
-        if job.verdict.setdefault("late", unfinished) is None:
+        if job.has_ended:
             return False
+        call.unfinished = job.unfinished = Unfinished()
         _abandoned[call.tool.id] += 1
-    call.unfinished = unfinished
-    call.stage = call.stage or RAISED  # The worker may not have begun yet, but it will.
+    if call.stage == WAITING:  # The worker has not begun yet, but it will.
+        call.stage = RAISED
     return True
 
 

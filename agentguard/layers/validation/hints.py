@@ -2,16 +2,14 @@
 
 import contextlib
 import functools
-import operator
-import sys
 import types
 import typing
+from collections import abc
 from collections.abc import Iterator
 from typing import Any
 
 import pydantic
-import typing_extensions
-from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import SchemaValidator
 
 from agentguard.layers.validation.problems import (
     MISSING,
@@ -21,7 +19,9 @@ from agentguard.layers.validation.problems import (
     problems_of,
 )
 from agentguard.layers.validation.repair import Repair
-from agentguard.layers.validation.shapes import ALLOWS_NAN, PYTHON_NAME, Shape
+from agentguard.layers.validation.rewrites import NOT_SCHEMAS, digestible, with_eager_iterables
+from agentguard.layers.validation.shape_generator import ShapeGenerator
+from agentguard.layers.validation.shapes import Shape
 
 CONFIG = pydantic.ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False)
 
@@ -29,8 +29,17 @@ CONFIG = pydantic.ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False)
 _ONLY_CHECKING = frozenset(
     {"any", "bool", "bytes", "float", "int", "none", "str", "enum", "literal", "uuid"}
     | {"date", "datetime", "time", "timedelta", "callable", "is-instance", "is-subclass"}
-    | {"dict", "frozenset", "generator", "list", "set", "tuple", "typed-dict", "typed-dict-field"}
-    | {"nullable", "union"}
+    | {"dict", "frozenset", "list", "set", "tuple", "typed-dict", "typed-dict-field"}
+    | {"nullable", "union", "definitions", "definition-ref"}
+)
+_UNIONS = (typing.Union, types.UnionType)
+_ABSTRACT_CONTAINERS = (
+    abc.Mapping,
+    abc.MutableMapping,
+    abc.Sequence,
+    abc.MutableSequence,
+    abc.Set,
+    abc.MutableSet,
 )
 _CHANGING_OPTIONS = ("strip_whitespace", "to_lower", "to_upper", "validation_alias")
 _WRONG_TYPE = ("_type", "_parsing", "_from_float", "is_instance_of", "_required", "literal_error")
@@ -39,12 +48,13 @@ _OWN_WORDS = {
     "extra_forbidden": UNEXPECTED,
     "unexpected_keyword_argument": UNEXPECTED,
     "enum": "",
+    # Pydantic's own words for these quote the value.
+    "zoneinfo_str": "is not a known time zone",
+    "byte_size_unit": "has an unknown unit",
+    "import_error": "cannot be imported",
     "finite_number": "must be a finite number",
     "recursion_loop": "is circular, or nested too deeply",
 }
-_NAMED_AFTER_THE_HINT = frozenset(
-    {"bytes", "date", "datetime", "decimal", "time", "timedelta", "uuid"}
-)
 
 
 class HintCheck:
@@ -55,16 +65,26 @@ class HintCheck:
         wrapped: Any = types.GenericAlias(tuple, (digestible(hint),))
         self._adapter: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(wrapped, config=CONFIG)
         schema: Any = self._adapter.core_schema
+        self._validator: Any = self._adapter.validator
+        if any(node["type"] == "generator" for node in _nodes(schema)):
+            schema = with_eager_iterables(schema)
+            self._validator = SchemaValidator(schema, {"allow_inf_nan": False})
+        alternatives = typing.get_args(hint) if typing.get_origin(hint) in _UNIONS else (hint,)
+        classes = (typing.get_origin(alternative) or alternative for alternative in alternatives)
+        self._abstract = tuple(cls for cls in classes if cls in _ABSTRACT_CONTAINERS)
         self.strict_schema: Any = None
         """A strict core schema, if whatever passes it needs no further look."""
         self._only_checks = all(map(_only_checks, _nodes(schema)))
-        if self._only_checks and not any(map(_has_blind_spot, _nodes(schema))):
+        has_typed_dict = any(node["type"] == "typed-dict" for node in _nodes(schema))
+        self._keeps_extra_keys = self._only_checks and has_typed_dict
+        is_simple = self._only_checks and schema["type"] == "tuple"
+        if is_simple and not any(map(_has_blind_spot, _nodes(schema))):
             self.strict_schema = schema["items_schema"][0]
 
     @functools.cached_property
     def shape(self) -> Shape:
         try:
-            schema = self._adapter.json_schema(schema_generator=_ShapeGenerator)
+            schema = self._adapter.json_schema(schema_generator=ShapeGenerator)
         except Exception:  # A type's own schema hook may fail. It is still validated, not repaired.
             return Shape.of({})
         return Shape.of(schema).item(0)
@@ -78,15 +98,20 @@ class HintCheck:
         mended = repair.value(value, self.shape)
         if faults:
             validated, faults = self._validate(mended, strict=None)
+            if self._keeps_extra_keys and not faults and not self._validate(mended, strict=True)[1]:
+                validated = mended  # As if it had been sent clean: pydantic would drop those keys.
         elif self._only_checks or _is_unchanged(value, validated):
             validated = value
         if faults or repair.faults:
             return value, problems_of(name, mended, self.shape, [*repair.faults, *faults])
+        # Pydantic makes a dict of any Mapping, and so on, and the tool's writes would be lost.
+        if mended is value and isinstance(value, self._abstract) and _holds(value, validated):
+            return value, []
         return validated, []
 
     def _validate(self, value: Any, strict: bool | None) -> tuple[Any, list[Fault]]:
         try:
-            return self._adapter.validator.validate_python((value,), strict=strict)[0], []
+            return self._validator.validate_python((value,), strict=strict)[0], []
         except pydantic.ValidationError as error:
             if strict:
                 return None, [Fault(())]
@@ -128,6 +153,13 @@ def _is_unchanged(value: Any, validated: Any) -> bool:
     return False
 
 
+def _holds(container: Any, validated: Any) -> bool:
+    """Whether the container has the same contents as the one that pydantic made from it."""
+    as_validated = set if isinstance(container, abc.Set) else list
+    plain: Any = dict if isinstance(container, abc.Mapping) else as_validated
+    return _is_unchanged(plain(container), plain(validated))
+
+
 def _only_checks(node: dict[str, Any]) -> bool:
     return node["type"] in _ONLY_CHECKING and not any(map(node.get, _CHANGING_OPTIONS))
 
@@ -145,62 +177,8 @@ def _nodes(schema: Any) -> Iterator[dict[str, Any]]:
         if is_node:
             yield schema
         for key, part in schema.items():
-            if not (is_node and key in ("metadata", "serialization", "expected", "members")):
+            if not (is_node and key in NOT_SCHEMAS):
                 yield from _nodes(part)
     elif isinstance(schema, list | tuple):
         for part in schema:
             yield from _nodes(part)
-
-
-def digestible(hint: Any, around: tuple[Any, ...] = ()) -> Any:
-    """Rewrite the hints that are common in tools, but that pydantic turns down."""
-    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
-    cls = origin or hint
-    if getattr(cls, "_is_protocol", False) and not getattr(cls, "_is_runtime_protocol", False):
-        return Any
-    if sys.version_info < (3, 12) and typing.is_typeddict(hint):
-        if hint in around:
-            return dict
-        fields = {
-            name: (typing.Required if name in hint.__required_keys__ else typing.NotRequired)[
-                digestible(field, (*around, hint))
-            ]
-            for name, field in typing.get_type_hints(hint, include_extras=True).items()
-        }
-        return typing.cast(Any, typing_extensions.TypedDict)(hint.__name__, fields)
-    rewritten = tuple(digestible(argument, around) for argument in arguments)
-    if all(map(operator.is_, rewritten, arguments)):
-        return hint
-    if origin is types.UnionType:
-        origin = typing.Union
-    return origin[rewritten if len(rewritten) > 1 else rewritten[0]]
-
-
-class _ShapeGenerator(GenerateJsonSchema):
-    """Adds what `Shape` needs to know about Python's types to their JSON Schema."""
-
-    ignored_warning_kinds = GenerateJsonSchema.ignored_warning_kinds | {"non-serializable-default"}
-
-    def generate_inner(self, schema: Any) -> dict[str, Any]:
-        generated = super().generate_inner(schema)
-        kind = schema["type"]
-        if kind in _NAMED_AFTER_THE_HINT:
-            generated = {**generated, PYTHON_NAME: kind}
-            if "anyOf" in generated:  # A decimal's text is already exact, and needs no repair.
-                generated["anyOf"] = [{"type": "number"}, {"type": "string"}]
-        if kind in ("float", "decimal") and schema.get("allow_inf_nan"):
-            generated = {**generated, ALLOWS_NAN: True}
-        return generated
-
-    def model_schema(self, schema: Any) -> dict[str, Any]:
-        generated = super().model_schema(schema)
-        if schema["cls"].model_config.get("allow_inf_nan"):
-            for field in generated.get("properties", {}).values():
-                field[ALLOWS_NAN] = True
-        return {**generated, PYTHON_NAME: schema["cls"].__name__}
-
-    def handle_invalid_for_json_schema(self, schema: Any, error_info: str) -> dict[str, Any]:
-        name = getattr(schema.get("cls"), "__name__", None)
-        if name is None and schema["type"] != "callable":
-            return {}
-        return {PYTHON_NAME: name or "a function"}

@@ -106,8 +106,12 @@ def _locate(field: str, value: Any, shape: Shape, fault: Fault) -> Problem:
             value, shape = value[step], shape.member(step)
         elif step == "[key]":
             return Problem(field, "a valid key", "another key", "has a key of the wrong form")
-        elif step in shape.properties and hasattr(value, step):
-            field, value, shape = _member(field, step), getattr(value, step), shape.member(step)
+        elif step in shape.properties:
+            field, value, shape = (
+                _member(field, step),
+                getattr(value, step, None),
+                shape.member(step),
+            )
         # Any other step is the label of a union's alternative, and no place in the value.
     got = type_name(value)
     if not fault.rule and any(type(choice) is type(value) for choice in shape.choices):

@@ -57,10 +57,12 @@ class Repair:
             return self._items(value, shape, path) if "array" in shape.types else value
         if shape.takes_numbers:
             value = self._number(value, shape, path)
+        elif self._mend and shape.time_formats and _is_a_bare_number(value, shape):
+            self.faults.append(Fault(path, "must be in ISO 8601 form"))
         if shape.properties and _has_fields(value.__class__):
             # A framework may have built the instance from the model's JSON, NaN and all.
             mend, self._mend = self._mend, False
-            self._members({n: getattr(value, n, None) for n in shape.properties}, shape, path)
+            self._members(_fields_of(value, shape), shape, path)
             self._mend = mend
         return value
 
@@ -158,6 +160,24 @@ def _is_not_finite(value: Any, shape: Shape) -> bool:
     if isinstance(value, Decimal):
         return not value.is_finite()
     return isinstance(value, float) and not math.isfinite(value)
+
+
+def _is_a_bare_number(value: Any, shape: Shape) -> bool:
+    """Pydantic takes one for seconds, and so reads "20240115" as a day in 1970."""
+    if "duration" in shape.time_formats:
+        return isinstance(value, bool)
+    if isinstance(value, str):
+        return _NUMBER.fullmatch(value.strip()) is not None
+    return isinstance(value, (int, float))
+
+
+def _fields_of(instance: Any, shape: Shape) -> dict[str, Any]:
+    """Return the fields under the names that the schema gives them."""
+    fields = {name: getattr(instance, name, None) for name in shape.properties}
+    for name, field in getattr(instance, "__pydantic_fields__", {}).items():
+        if isinstance(field.validation_alias, str):
+            fields[field.validation_alias] = getattr(instance, name, None)
+    return fields
 
 
 @functools.lru_cache(maxsize=1024)

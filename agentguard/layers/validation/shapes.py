@@ -25,6 +25,7 @@ _JSON_TYPES: dict[type, str] = {
     dict: "object",
     type(None): "null",
 }
+_TIME_FORMATS = ("date", "date-time", "time", "duration")
 _MAX_REFERENCES = 16
 _MAX_CHOICES = 20
 
@@ -67,6 +68,13 @@ class Shape:
         return any("string" in _declared_types(o) and not _choices(o) for o in self.options)
 
     @functools.cached_property
+    def time_formats(self) -> frozenset[str]:
+        """The kinds of date or time that may stand here, if nothing else may but None."""
+        options = [option for option in self.options if option.get("type") != "null"]
+        is_time = all(PYTHON_NAME in o and o.get("format") in _TIME_FORMATS for o in options)
+        return frozenset(option["format"] for option in options) if is_time else frozenset()
+
+    @functools.cached_property
     def properties(self) -> frozenset[str]:
         return frozenset(name for option in self.options for name in option.get("properties", ()))
 
@@ -77,7 +85,8 @@ class Shape:
     @functools.cached_property
     def plain(self) -> frozenset[type]:
         """The types whose values never need repair here."""
-        fits = {str: self.takes_any_text, int: self.takes_numbers, bool: "boolean" in self.types}
+        is_text = self.takes_any_text and not self.time_formats
+        fits = {str: is_text, int: self.takes_numbers, bool: "boolean" in self.types}
         return frozenset(cls for cls, is_plain in fits.items() if is_plain)
 
     @functools.cached_property

@@ -30,8 +30,8 @@ function Grants.reset(self)
   self.open = {}
 end
 
-function Grants.keep_until(self)
-  return self.expires
+function Grants.keep_until(self, now)
+  return #self.open > 0 and self.expires or now
 end
 
 return Grants

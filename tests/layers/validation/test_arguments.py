@@ -1,18 +1,33 @@
 """I1-I3."""
 
+import collections
 import enum
+import io
+import json
 import math
 import traceback
 import typing
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import (
+    Callable,
+    Collection,
+    Iterable,
+    Iterator,
+    Mapping,
+    MutableMapping,
+    MutableSequence,
+    Sequence,
+)
+from collections.abc import Set as AbstractSet
 from dataclasses import dataclass
-from datetime import date
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Literal, NotRequired, Protocol
 from uuid import UUID
+from zoneinfo import ZoneInfo
 
 import pytest
+from openai.types.chat import ChatCompletionMessageParam
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints
 
 from agentguard import ValidationError, current_call, guard
@@ -32,6 +47,10 @@ class Line(BaseModel):
     sku: str
     price: float = 1.0
     count: int = 1
+
+
+class Aliased(BaseModel):
+    amount: float = Field(alias="Amount")
 
 
 class Closed(BaseModel):
@@ -121,6 +140,10 @@ def test_the_error_names_the_argument_and_both_types(kind):
         (list[Line] | None, ["{'sku': 'a'}"], [Line(sku="a")]),
         (Point, {"x": "1.5"}, Point(1.5)),
         (list[Filter], [{"limit": "5", "weight": None}], [{"limit": 5}]),
+        (Filter, {"limit": "5", "undeclared": 1}, {"limit": 5, "undeclared": 1}),
+        (Iterable[Line], [{"sku": "a"}], [Line(sku="a")]),
+        (Collection[str], '["a"]', ["a"]),
+        (timedelta, 90, timedelta(seconds=90)),
         (date, "2030-01-02", date(2030, 1, 2)),
         (Decimal, "19.99", Decimal("19.99")),
         (Path, "a/b", Path("a/b")),
@@ -154,6 +177,14 @@ def test_repairs_what_has_one_reading(hint, sent, received):
         (Iterable[int], iter([1])),
         (Iterator[int], iter([1])),
         (Callable[[int], int], abs),
+        (Iterable[Line], [Line(sku="a")]),
+        (Iterable[Line], iter([1])),
+        (MutableMapping[str, int], collections.UserDict(a=1)),
+        (MutableSequence[int] | None, collections.deque([1])),
+        (AbstractSet[int], {1}),
+        (typing.TextIO, io.StringIO()),
+        (typing.LiteralString, "a"),
+        (any, Client()),
         (Client, Client()),
         (list[Speaks], [Client()]),
         (Line, Line(sku="a")),
@@ -166,7 +197,7 @@ def test_a_valid_argument_reaches_the_tool_as_the_same_object(hint, value):
     tool.__annotations__["x"] = hint
     assert guard(tool)(value, 1) is value
     assert guard(tool)(value, count="1") is value
-    if isinstance(value, Iterator):
+    if type(value) is type(iter([])):
         assert list(value) == [1]
 
 
@@ -208,6 +239,11 @@ def test_a_valid_argument_reaches_the_tool_as_the_same_object(hint, value):
         (list[int], "[" * 100_000, "'x' expected list[int], got str"),
         (dict, '{"a": 1, "a": 2}', "'x' expected dict, got str"),
         (date, "yesterday", "'x' expected date, got str"),
+        (datetime, "20240115", "'x' must be in ISO 8601 form"),
+        (time | None, 930, "'x' must be in ISO 8601 form"),
+        (timedelta, True, "'x' must be in ISO 8601 form"),
+        (Iterable[float], [math.nan], "'x[0]' must be a finite number"),
+        (Aliased, Aliased(Amount=math.nan), "'x.Amount' must be a finite number"),
         (Client, "a", "'x' expected Client, got str"),
         (Annotated[int, Field(le=10)], "11", "'x' should be less than or equal to 10"),
     ],
@@ -262,6 +298,8 @@ def test_every_kind_of_parameter_is_checked():
         (int, "SECRET"),
         (UUID, "SECRET"),
         (Unit, "SECRET"),
+        (ZoneInfo, "SECRET"),
+        (Iterable[Line], [{"sku": ["SECRET"]}]),
         (dict[str, int], {"SECRET": "SECRET"}),
         (dict[int, int], {"SECRET": 1}),
         (list[Line], '[{"sku": ["SECRET"]}]'),
@@ -290,3 +328,16 @@ def test_validate_input_can_be_switched_off():
         return x
 
     assert guard(tool, validate_input=False)("as sent") == "as sent"
+
+
+def test_an_sdks_message_list_stays_plain_data():
+    messages = [{"role": "user", "content": [{"type": "text", "text": "hi"}]}]
+    assert json.dumps(taking(list[ChatCompletionMessageParam])(messages)) == json.dumps(messages)
+
+
+def test_two_parameters_may_share_a_hint():
+    @guard
+    def convert(source: Unit, target: Unit):
+        return source, target
+
+    assert convert(Unit.KELVIN, target=Unit.CELSIUS) == convert("kelvin", "celsius")
