@@ -44,7 +44,7 @@ def approval_check(function: Callable[..., Any]) -> Callable[..., Awaitable[bool
     if (record := guarded(function)) is None:
         return None
     tool = record.tool
-    approval = {**tool.inherited, **tool.own}.get("approval")
+    approval = tool.options.get("approval")
     if approval is None or approval.approver is not None:
         return None
     receiver = () if function is record.wrapper else (function.__self__,)  # type: ignore[attr-defined]

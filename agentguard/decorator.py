@@ -75,24 +75,28 @@ def guard(function: Any = None, /, **options: Unpack[Options]) -> Any:
     def decorate(function: Any) -> Any:
         if isinstance(function, classmethod | staticmethod):
             return type(function)(decorate(function.__func__))
-        if not callable(function):
-            raise settings.invalid("what guard decorates", "a function", function)
         return build(function, own, policy.options if policy else {})
 
     return decorate if function is None else decorate(function)
 
 
-def ensure_guarded(function: _Function, /, **options: Unpack[Options]) -> _Function:
+def ensure_guarded(
+    function: _Function, /, *, twin_of: Callable[..., Any] | None = None, **options: Unpack[Options]
+) -> _Function:
     """Like `guard`, but never guards twice: for code that takes other people's tools.
 
     If `function` is already guarded, the result shares its layers and their state. Its own
     settings, and its own policy's, win over `policy=`. Other keywords given here win over all.
+
+    `twin_of` is a guarded function whose state this one shares, as the async form of a sync tool.
     """
     record = guarded(function)
-    if record is None:
-        return guard(function, **options)
     own = check_options("guard", options)
     policy: Policy | None = own.pop("policy", None)
+    if record is None:
+        return cast(
+            _Function, build(function, own, policy.options if policy else {}, twin=tool_of(twin_of))
+        )
     if not own and policy is None:
         return function
     inherited = {**(policy.options if policy else {}), **record.tool.inherited}
@@ -121,9 +125,14 @@ def build(
     own: Mapping[str, Any],
     inherited: Mapping[str, Any],
     like: Tool | None = None,
+    twin: Tool | None = None,
 ) -> Callable[..., Any]:
+    if not callable(function):
+        raise settings.invalid("what guard decorates", "a function", function)
     options = {**inherited, **own}
     tool = Tool(function, options.get("name"), like)
+    if twin is not None:
+        tool.id = twin.id
     tool.own, tool.inherited = own, inherited
     tool.policy_layers = tuple(
         layer
@@ -131,7 +140,7 @@ def build(
         if keyword not in own
         for layer in settings.several(value)
     )
-    assemble(tool, options)
+    assemble(tool, options | {"fallback": _priced_fallbacks(options)})
     wrapper = DRIVERS[tool.kind](tool)
     _dress(wrapper, tool)
     setattr(wrapper, _RECORD, Guarded(wrapper, tool))
@@ -140,6 +149,18 @@ def build(
     for hook in tuple(ON_BUILD):
         hook(tool)
     return wrapper
+
+
+def _priced_fallbacks(options: Mapping[str, Any]) -> list[Callable[..., Any]]:
+    """Another model's `create` spends money just as the tool does, so it cannot run bare."""
+    price = options.get("cost")
+    metering = {keyword: options.get(keyword) for keyword in ("name", "cost", "budget")}
+    return [
+        build(other, metering, {})
+        if price and not guarded(other) and price.covers(other)
+        else other
+        for other in options.get("fallback") or ()
+    ]
 
 
 def _dress(wrapper: Any, tool: Tool) -> None:

@@ -25,7 +25,7 @@ class Entry:
     def __init__(self, function: Callable[..., Any], description: str | None) -> None:
         record = guarded(function)
         assert record is not None
-        options = {**record.tool.inherited, **record.tool.own}
+        options = record.tool.options
         self.function = function
         self.tool = tool = record.tool
         self._description = description

@@ -9,7 +9,7 @@ from agentguard.agent import transcript
 from agentguard.agent.answers import Answers
 from agentguard.agent.approvals import Progress
 from agentguard.agent.bridges import perform
-from agentguard.agent.metering import Model, binds_the_session, metered, own_session
+from agentguard.agent.metering import Model, metered, own_session
 from agentguard.agent.replies import ModelReply, ToolRequest
 from agentguard.agent.toolbox import Toolbox
 from agentguard.agent.transcript import Message
@@ -223,7 +223,7 @@ class _Run:
         finally:
             self.messages += map(transcript.tool_message, progress.observations())
         for seen in progress.observations():
-            if isinstance(seen.error, BudgetExceededError) and binds_the_session(seen.error):
+            if isinstance(seen.error, BudgetExceededError) and seen.error.ends_the_run:
                 raise seen.error
 
     def _giving_up(self, bound: str, limit: int, cause: str) -> UnexpectedModelBehavior:

@@ -7,7 +7,6 @@ from typing import Any, TypeAlias
 from agentguard.agent.observation import render
 from agentguard.agent.replies import ModelReply
 from agentguard.agent.transcript import Message
-from agentguard.algorithms.ledger import UNLIMITED
 from agentguard.core import settings
 from agentguard.core.call import NO_VALUE, ToolCall
 from agentguard.core.errors import BudgetExceededError, ConfigurationError
@@ -16,7 +15,7 @@ from agentguard.core.layer import Handler
 from agentguard.core.pricing import FREE, Price, Quote
 from agentguard.core.session import Session
 from agentguard.core.tool import Tool
-from agentguard.core.usage import Amounts, to_dollars
+from agentguard.core.usage import Amounts
 from agentguard.decorator import ensure_guarded, guarded
 from agentguard.llm import LLMCost, ModelRequest
 from agentguard.llm.prices import NO_CHARGE, Tariff
@@ -34,16 +33,6 @@ def own_session(deps: Any = None, budget: Any = None) -> Session:
     around = current_session()
     joins = around is not None and not around.owner.is_transparent
     return session(deps=deps, budget=budget, transparent=joins)
-
-
-def binds_the_session(error: BudgetExceededError) -> bool:
-    """Whether the spent limit is one around us, rather than of a session inside some tool.
-
-    A limit for each call is not: it leaves room for a cheaper call.
-    """
-    limits = [getattr(b.limits, error.resource, UNLIMITED) for b in _budgets(current_session())]
-    in_unit = to_dollars if error.resource == "cost" else float
-    return error.of_session and error.limit in map(in_unit, limits)
 
 
 def metered(model: Model) -> Callable[[list[Message], Schemas], Awaitable[ModelReply]]:
@@ -79,7 +68,7 @@ def as_reply(reply: Any) -> ModelReply:
 def counted(model: Model) -> Model:
     """Return the model inside a guard that counts its requests."""
     tool = record.tool if (record := guarded(model)) else None
-    options = _options_of(tool) if tool else {}
+    options = tool.options if tool else {}
     changes: dict[str, Any] = {}
     if options.get("fallback"):  # A fallback runs bare, so each needs a guard of its own.
         changes["fallback"] = [counted(other) for other in options["fallback"]]
@@ -179,17 +168,11 @@ class _Counting(Price):
         return _request(cost, usage.input_tokens, usage.output_tokens)
 
 
-def _options_of(tool: Tool) -> dict[str, Any]:
-    return {**tool.inherited, **tool.own}
-
-
-def _budgets(innermost: Session | None) -> list[Any]:
-    return [b for around in (innermost.outwards() if innermost else ()) for b in around.budgets]
-
-
 def _limits_cost(call: ToolCall) -> bool:
-    budgets = [*(_options_of(call.tool).get("budget") or ()), *_budgets(call.session)]
-    return any(min(b.limits.cost, b.limit_per_call) != UNLIMITED for b in budgets)
+    own = call.tool.options.get("budget") or ()
+    return any(
+        b.caps_cost for b in (*own, *(call.session.budgets_in_force if call.session else ()))
+    )
 
 
 def _request(cost: int, input_tokens: int, output_tokens: int) -> Amounts:

@@ -161,6 +161,9 @@ class Toolbox:
             with LOCK:
                 self._paused.update(dict.fromkeys(pause.approval_ids, progress))
             raise
+        except ConfigurationError as error:  # What the other calls did must not be lost with it.
+            vars(error)["observations"] = [seen for _, seen in sorted(progress.answers.items())]
+            raise
         return result_messages(form, progress.observations())
 
     def _progress_of(

@@ -8,7 +8,7 @@ import typer
 from agentguard.cli import store, traces
 from agentguard.cli.terminal import CommandError
 from agentguard.core.errors import ConfigurationError, StoreUnavailableError
-from agentguard.core.redaction import printable
+from agentguard.core.redaction import printable, redact_secrets
 from agentguard.observability.trace_format import TraceError
 
 app = typer.Typer(
@@ -34,5 +34,5 @@ def run(arguments: Sequence[str] | None) -> None:
     try:
         app(arguments, prog_name="agentguard")
     except (CommandError, TraceError, ConfigurationError, StoreUnavailableError, OSError) as error:
-        sys.stderr.write(f"agentguard: {printable(str(error), 1000)}\n")
+        sys.stderr.write(f"agentguard: {printable(redact_secrets(str(error)), 1000)}\n")
         sys.exit(1)

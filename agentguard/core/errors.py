@@ -6,7 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
-from agentguard.core.redaction import describe_error
+from agentguard.core.context import SESSION
+from agentguard.core.redaction import describe_error, redact_line
 
 _MAY_HAVE_ACTED = "It may have taken effect, so check before you repeat it."
 _CARRY_ON = "carry on without it, or tell the user."
@@ -114,7 +115,7 @@ class AnomalousResponseError(AgentGuardError):
         is_failure: False for an error payload that is an answer, such as "user not found".
         status: The HTTP status that the response shows, if any.
         retry_after: Seconds that the response asks to wait, if any.
-        detail: An error payload's redacted first line. Only `feedback` shows it.
+        detail: An error payload's text, cut to its redacted first line. Only `feedback` shows it.
     """
 
     code = "anomalous_response"
@@ -137,7 +138,7 @@ class AnomalousResponseError(AgentGuardError):
         self.response = response
         self.is_failure = is_failure
         self.status = status
-        self.detail = detail
+        self.detail = redact_line(detail)
         self.retry_after = retry_after
 
     def to_dict(self) -> dict[str, Any]:
@@ -191,7 +192,7 @@ class BudgetExceededError(AgentGuardError):
         resource: `"cost"`, `"cost_per_call"`, `"tool_calls"`, `"requests"`, `"input_tokens"`,
             `"output_tokens"` or `"total_tokens"`.
         scope: Whose budget it is: `"session"`, `"tenant"`, `"tool"`, `"key"` or `"all"`.
-        of_session: Whether the budget was given to a session, and so binds all of its calls.
+        session_key: The key of the session that the budget was given to, if any.
     """
 
     code = "budget_exceeded"
@@ -206,14 +207,24 @@ class BudgetExceededError(AgentGuardError):
         limit: float,
         resource: str = "cost",
         scope: str = "all",
-        of_session: bool = False,
+        session_key: str | None = None,
     ) -> None:
         super().__init__(message, tool_name=tool_name)
         self.spent = spent
         self.limit = limit
         self.resource = resource
         self.scope = scope
-        self.of_session = of_session
+        self.session_key = session_key
+
+    @property
+    def ends_the_run(self) -> bool:
+        """Whether the spent budget is that of a session around the code that asks.
+
+        That of a session inside a tool is not, and a limit for each call leaves room for others.
+        """
+        session = SESSION.get()
+        keys = [around.key for around in session.outwards()] if session else []
+        return self.session_key in keys and self.resource != "cost_per_call"
 
     @property
     def feedback(self) -> str:

@@ -48,6 +48,10 @@ class Price:
         """
         return None
 
+    def covers(self, fallback: Callable[..., Any]) -> bool:
+        """Whether this price applies to the tool's fallback too."""
+        return False
+
     async def open_bill(self, call: ToolCall) -> "Bill":
         call.bill = call.bill or Bill(call, await self.quote(call))
         return call.bill

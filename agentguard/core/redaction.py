@@ -11,7 +11,7 @@ SECRET_NAME = (
 )
 
 _SECRETS = (
-    (r"(?<=://)[^/\s]{1,512}@", f"{REDACTED}@"),
+    (r"(?<=:/)(/?)[^/\s]{1,512}@", rf"\1{REDACTED}@"),
     (
         r"(?i)\b(bearer|basic)\s+(?=[\w.~+/-]{0,512}[\d=]|[\w.~+/-]{16})[\w.~+/=-]+",
         rf"\1 {REDACTED}",

@@ -72,6 +72,11 @@ class Session:
         """
         return self.parent.owner if self.is_transparent and self.parent else self
 
+    @property
+    def budgets_in_force(self) -> list[Any]:
+        """Its own budgets, and those of the sessions around it."""
+        return [budget for session in self.outwards() for budget in session.budgets]
+
     def outwards(self) -> Iterator["Session"]:
         """Yield this session, then each one that encloses it."""
         session: Session | None = self

@@ -100,6 +100,11 @@ class Tool:
         """Returns a cached result, or `NO_VALUE`. Set if a hit would leave the layers no work."""
         self.tally = TALLIES[self.name]
 
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keywords in force: its own, over its policy's."""
+        return {**self.inherited, **self.own}
+
     def result_hint(self) -> Any:
         """Return the type of the result, or of a stream's items; `Any` if there is no hint."""
         hint = self.parameters.hints().get("return", Any)

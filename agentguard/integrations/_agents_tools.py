@@ -156,7 +156,7 @@ class _Calls:
     async def _feedback(self, context: ToolContext[Any], error: Exception) -> str:
         signal = for_the_program(error)
         if isinstance(signal, BudgetExceededError):
-            figures = ("tool_name", "spent", "limit", "resource", "scope", "of_session")
+            figures = ("tool_name", "spent", "limit", "resource", "scope", "session_key")
             raise _BudgetEndsRun(signal.message, **{n: getattr(signal, n) for n in figures})
         # The SDK words its own errors for the model too, except for its private ones.
         is_worded = isinstance(signal, AgentsException) and type(signal).__name__[0] != "_"

@@ -41,7 +41,7 @@ def tokens(sent: int, written: int, cache_read: int, cache_write: int) -> TokenU
 
 def session_budgets() -> list[Budget]:
     session = current_session()
-    return [budget for s in session.outwards() for budget in s.budgets] if session else []
+    return session.budgets_in_force if session else []
 
 
 def is_spending_limited() -> bool:
@@ -76,7 +76,7 @@ class ModelMeter:
             ]
         at_its_price, for_free = self._guarded[function]
         # Where no limit depends on it, a model with no known price still has its tokens counted.
-        needs_price = is_spending_limited()
+        needs_price = any(budget.caps_cost for budget in session_budgets())
         if needs_price or model not in self._unpriced:
             try:
                 return await awaited(start(at_its_price))

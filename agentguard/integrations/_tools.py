@@ -57,7 +57,11 @@ class ToolGuards:
         return self._keep(self._tools, (name, *map(id, parts)), source, make)
 
     def guard(
-        self, name: str, function: Callable[..., Any], injected: Iterable[str] = ()
+        self,
+        name: str,
+        function: Callable[..., Any],
+        injected: Iterable[str] = (),
+        twin_of: Callable[..., Any] | None = None,
     ) -> Callable[..., Any]:
         """Return the function under the tool's policy. The settings of its own guard win."""
         policy = self.policy_of(name)
@@ -65,7 +69,7 @@ class ToolGuards:
         if tool_of(function) is None:
             # The framework has validated by the tool's schema, which its hints need not match.
             policy = Policy(validate_input=False, name=name).replace(**policy.options)
-        return ensure_guarded(function, policy=policy, injected=tuple(injected))
+        return ensure_guarded(function, twin_of=twin_of, policy=policy, injected=tuple(injected))
 
     def repair(self, name: str, schema: Mapping[str, Any], arguments: Any) -> Any:
         """Return the model's arguments as the schema wants them, or raise `ValidationError`."""
@@ -155,7 +159,7 @@ def for_the_program(error: BaseException) -> BaseException | None:
     if isinstance(error, BaseExceptionGroup):
         return next(filter(None, map(for_the_program, error.exceptions)), None)
     if isinstance(error, BudgetExceededError):
-        return error if error.of_session and error.resource != "cost_per_call" else None
+        return error if error.ends_the_run else None
     return None if isinstance(error, ApprovalRequired) else signal_in(error)
 
 

@@ -225,8 +225,9 @@ def _guarded(guards: ToolGuards, tool: BaseTool) -> _Guarded:
         if isinstance(tool, Tool):  # Its one argument is shown under another name.
             injected = frozenset(_INJECTED_BY_NAME)
         twin = tool.model_copy()
+        function: Any = None
         for attribute in _functions_of(tool):
-            function = guards.guard(tool.name, getattr(tool, attribute), injected)
+            function = guards.guard(tool.name, getattr(tool, attribute), injected, function)
             object.__setattr__(twin, attribute, function)
         return _Guarded(twin, function, schema, injected)
 

@@ -193,9 +193,7 @@ class RemoteToolError(AnomalousResponseError):
 
     @property
     def feedback(self) -> str:
-        # A server writes this text for the model.
-        text = _text_of(self.response) if self.response else ""
-        return f"'{self.tool_name}' reported an error: {text or 'it gave no reason.'}"
+        return f"'{self.tool_name}' reported an error: {self.detail or 'it gave no reason.'}"
 
 
 async def remote_toolbox(
@@ -231,7 +229,12 @@ def _remote_function(client: Client, name: str) -> Callable[..., Any]:
     async def remote(**arguments: Any) -> Any:
         result = await client.call_tool(name, arguments)
         if result.is_error:
-            raise RemoteToolError(f"'{name}' reported an error", tool_name=name, response=result)
+            raise RemoteToolError(
+                f"'{name}' reported an error",
+                tool_name=name,
+                response=result,
+                detail=_text_of(result),
+            )
         if not all(isinstance(block, TextContent) for block in result.content):
             return result.content
         match result.structured_content:

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -25,6 +26,7 @@ from agentguard import (
     LLMCost,
     ModelRequest,
     Policy,
+    Session,
     TokenUsage,
     current_session,
     feedback_for,
@@ -43,6 +45,8 @@ __all__ = ["guard_agent", "guard_run_config"]
 
 _Agent = TypeVar("_Agent", bound=Agent[Any])
 _MARK = "_agentguard"
+_charged: "weakref.WeakKeyDictionary[Session, int]" = weakref.WeakKeyDictionary()
+"""For each session, the charged requests whose responses an agent has yet to see."""
 _POSITIONAL = list(inspect.signature(Model.get_response).parameters)[1:]
 
 
@@ -174,7 +178,9 @@ def _watch_model(agent: Agent[Any], meter: ModelMeter) -> None:
 def _require_charging(agent: Agent[Any]) -> None:
     """An agent cannot see a model that the run chose, and a budget must not silently miss it."""
     session = current_session()
-    if session and session_budgets() and not session.usage.requests:
+    if session is not None and _charged.get(session):
+        _charged[session] -= 1
+    elif session_budgets():
         raise ConfigurationError(
             f"the model of '{agent.name}' was chosen by the run, so the session's budget could not "
             "be charged for it; pass run_config=guard_run_config(...) to the Runner"
@@ -203,6 +209,8 @@ def _meter_model(model: Model, meter: ModelMeter) -> None:
     stream: Callable[..., Any] = model.stream_response
 
     def prepare(method: Any, args: Any, kwargs: Any) -> tuple[ModelRequest, Callable[[], Any]]:
+        if (session := current_session()) is not None:
+            _charged[session] = _charged.get(session, 0) + 1
         named = dict(zip(_POSITIONAL, args, strict=False)) | kwargs
         settings = named["model_settings"] = copy.copy(named["model_settings"])
         settings.max_tokens = meter.cap(settings.max_tokens)

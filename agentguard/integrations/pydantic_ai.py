@@ -261,7 +261,15 @@ class _MeteredModel(WrapperModel):
 def _billed(part: object) -> list[Any]:
     """Leave out a part's timestamps and other fields that are not sent."""
     names = ("content", "tool_name", "tool_call_id", "args")
-    return [value for name in names if (value := getattr(part, name, None))]
+    return [_as_sent(value) for name in names if (value := getattr(part, name, None))]
+
+
+def _as_sent(value: Any) -> Any:
+    """Plain data goes as JSON text, whatever it looks like. Media come as objects."""
+    try:
+        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    except (TypeError, ValueError):
+        return [_as_sent(item) for item in value] if isinstance(value, list) else value
 
 
 def _usage_of(response: object) -> TokenUsage | None:

@@ -127,6 +127,9 @@ class LLMCost(Price):
         # What the response says of the service wins over what was asked for.
         return _amounts(tariff.charge(used._replace(service=service + used.service)), used.tokens)
 
+    def covers(self, fallback: Callable[..., Any]) -> bool:
+        return requests.is_of_an_sdk(fallback)
+
     def _tariff_for(self, call: ToolCall, request: ModelRequest) -> Tariff:
         """Raises `ConfigurationError` if the model's price is unknown, and only then."""
         return self._prices.find(call.tool_name, request.model, request.provider)

@@ -19,7 +19,14 @@ _NOT_READ_BY_THE_MODEL = frozenset(
 
 def target_of(tool: Tool) -> Any:
     """Return the guarded callable, without any `partial` around it."""
-    function = tool.function
+    return _without_partials(tool.function)
+
+
+def is_of_an_sdk(function: Any) -> bool:
+    return _module_of(_without_partials(function)).startswith(("openai.", "anthropic."))
+
+
+def _without_partials(function: Any) -> Any:
     while isinstance(function, functools.partial):
         function = function.func
     return function
@@ -28,10 +35,9 @@ def target_of(tool: Tool) -> Any:
 def require_direct_method(tool: Tool) -> None:
     """Refuse an SDK's helper that sends its request only later, where no layer would see it."""
     hint = str(tool.parameters.signature.return_annotation)
-    is_of_an_sdk = _module_of(target_of(tool)).startswith(("openai.", "anthropic."))
     maker = getattr(read(target_of(tool), "__code__"), "co_qualname", "")
     is_deferred = "StreamManager" in hint or "streamed_response_wrapper" in maker
-    if is_of_an_sdk and is_deferred:
+    if is_of_an_sdk(tool.function) and is_deferred:
         raise ConfigurationError(
             f"'{tool.name}' sends its request only in the `with` block, where it would go "
             "unguarded; guard `create` and pass stream=True, or guard a generator that holds the "

@@ -29,7 +29,12 @@ _PLAIN = frozenset({str, int, float, bool, type(None)})
 _SPELT_OUT = (decimal.Decimal, uuid.UUID, pathlib.PurePath)
 _MAPPINGS = (dict, Mapping)
 _COLLECTIONS = (list, tuple, Set)
-_SECRET_NAME = re.compile(rf"{SECRET_NAME}|(?<![a-z])(?:auth|pin|cvv|cvc|otp)(?![a-z])", re.I)
+_SECRET_NAME = re.compile(
+    rf"{SECRET_NAME}|(?<![a-z])(?:auth|pin|cvv|cvc|otp|jwt|pass)(?![a-z])"
+    r"|(?:access|refresh|api|bearer|session)[-_]?tokens"
+    r"|(?:openai|anthropic|stripe|aws|ssh|signing|encryption|master|license)[-_]?key",
+    re.I,
+)
 _LABELS = ("name", "key", "header")
 
 
@@ -124,6 +129,8 @@ class _Copier:
             return OMITTED
         if isinstance(value, _MAPPINGS):
             return self._fields(value.items(), depth - 1)
+        if isinstance(value, tuple) and (names := getattr(value, "_fields", None)):
+            return self._fields(zip(names, value, strict=False), depth - 1)
         if isinstance(value, _COLLECTIONS):
             return self._items(value, depth - 1)
         if isinstance(value, datetime.date | datetime.time):

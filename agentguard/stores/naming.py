@@ -1,11 +1,16 @@
 """Refuses layers whose state would be mixed up, or split, because of the names it is found by."""
 
+import contextlib
+import functools
 import gc
+import inspect
+import itertools
 import weakref
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 from agentguard.core.errors import ConfigurationError
+from agentguard.core.fingerprint import SCALARS
 from agentguard.core.locking import LOCK
 from agentguard.stores.base import Store
 
@@ -15,15 +20,10 @@ if TYPE_CHECKING:
 _BY_KEY: dict[tuple[str, str], "weakref.WeakSet[Placement]"] = {}
 
 
-def require_distinct_names(placements: Callable[[], list[tuple["Placement", Store]]]) -> None:
-    """Check each placement in its store. They come from a function, so that none is kept alive."""
-
-    def first_problem() -> str:
-        return next(filter(None, (_problem(*pair) for pair in placements())), "")
-
-    if first_problem():
+def require_distinct_name(placement: "Placement", store: Store) -> None:
+    if _problem(placement, store):
         gc.collect()  # The trouble may be with a tool that nobody can call any more.
-        if problem := first_problem():
+        if problem := _problem(placement, store):
             raise ConfigurationError(problem)
 
 
@@ -51,7 +51,30 @@ def _problem(placement: "Placement", store: Store) -> str:
 
 def _is_same_tool(first: "Placement", second: "Placement") -> bool:
     """Whether it is one tool that is defined again, perhaps with a new limit."""
-    return (first.tool.name, first.tool.origin) == (second.tool.name, second.tool.origin)
+    mine, theirs = first.tool, second.tool
+    if mine.id == theirs.id:
+        return True
+    if (mine.name, mine.origin) != (theirs.name, theirs.origin):
+        return False
+    # A policy may limit a tool that is made anew for each request. It may not share its results.
+    if first.layer is second.layer and not first.layer.always_per_tool:
+        return True
+    pairs = itertools.zip_longest(_bound_to(mine.function), _bound_to(theirs.function))
+    return all(a is b or (type(a) is type(b) and type(a) in SCALARS and a == b) for a, b in pairs)
+
+
+def _bound_to(function: Any) -> Iterator[Any]:
+    """Yield what makes one function from a definition differ from another, as "eu" from "us"."""
+    if isinstance(function, functools.partial):
+        yield from (*function.args, *function.keywords.values(), *_bound_to(function.func))
+    elif inspect.isfunction(function):
+        yield from function.__defaults__ or ()
+        yield function.__code__ if function.__name__ == "<lambda>" else None
+        for cell in function.__closure__ or ():
+            with contextlib.suppress(ValueError):  # The variable is not assigned yet.
+                yield cell.cell_contents
+    else:
+        yield getattr(function, "__self__", function)
 
 
 def _collision(first: "Placement", second: "Placement") -> str:

@@ -22,7 +22,7 @@ from agentguard.core.session import Session, key_part
 from agentguard.core.tool import Tool
 from agentguard.stores.base import Cell, Store
 from agentguard.stores.memory import MemoryStore
-from agentguard.stores.naming import require_distinct_names
+from agentguard.stores.naming import require_distinct_name
 from agentguard.stores.registry import STORES
 
 Per: TypeAlias = Literal["all", "tool", "session", "tenant"] | Callable[[ToolCall], Any]
@@ -90,7 +90,7 @@ class StatefulLayer:
         """Bind the layer to a tool. With `per_tool`, its state is that tool's alone."""
         require_callable_from(tool, "per=", self.per)
         placement = Placement(self, tool, per_tool or self.always_per_tool or self.per == "tool")
-        require_distinct_names(lambda: [(placement, self._store or STORES.expected())])
+        require_distinct_name(placement, self._store or STORES.expected())
         with LOCK:
             self.placements.add(placement)
         return placement
@@ -209,7 +209,7 @@ class Placement:
     def check_names(self) -> None:
         store = self.layer.store()
         if store is not self._checked_in:
-            require_distinct_names(lambda: [(self, store)])
+            require_distinct_name(self, store)
             self._checked_in = store
 
 
@@ -222,16 +222,14 @@ async def scope_key(call: ToolCall, per: Callable[[ToolCall], Any]) -> str:
 
 
 def use_store(target: Any) -> None:
-    """Make this the default store, also for tools that are already decorated. None resets it."""
+    """Make this the default store, also for tools that are already decorated. None resets it.
+
+    Each of those tools checks its names at its next call, so that one cannot stop the others.
+    """
     store = STORES.from_environment() if target is None else STORES.open(target)
-    require_distinct_names(lambda: [(p, p.layer.store(store)) for p in _placements()])
     with LOCK:
         STORES.chosen = None if target is None else store
         STORES.version += 1
-        for placement in _placements():
-            placement.forget_cell()
-
-
-def _placements() -> list[Placement]:
-    with LOCK:
-        return [placement for layer in LAYERS for placement in layer.placements]
+        for layer in LAYERS:
+            for placement in layer.placements:
+                placement.forget_cell()

@@ -187,8 +187,8 @@ class _SharedCell(Cell):
             if is_local:
                 return reply
         command = self._command(operation, argument, must_arrive=True)
-        if call.is_async and isinstance(sys.exception(), GeneratorExit):
-            store.courier.post(command)  # A coroutine that is being closed cannot wait.
+        if call.tool.is_async and (call.detached or isinstance(sys.exception(), GeneratorExit)):
+            store.courier.post(command)  # What is being closed or collected cannot wait.
             return None
         await store.courier.deliver(command, _loop_of(call), call.time_to_wait)
         if command.reply is not NO_VALUE:

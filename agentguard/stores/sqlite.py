@@ -9,9 +9,10 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from agentguard.algorithms.machine import Machine
+from agentguard.algorithms.slots import Slots
 from agentguard.core import clock
 from agentguard.core.errors import ConfigurationError
 from agentguard.core.locking import LOCK
@@ -43,6 +44,22 @@ _Value = TypeVar("_Value")
 _TRANSPORTS: "weakref.WeakSet[SqliteTransport]" = weakref.WeakSet()
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _jitter = random.SystemRandom()
+
+
+class _Loaded(NamedTuple):
+    key: str
+    state: Machine
+    stored_text: str | None
+
+    def writes(self, now: float, rules: Any) -> Iterator[tuple[str, tuple[Any, ...]]]:
+        """Yield the statements that store the state, if it has changed."""
+        text = _text_of(self.state)
+        if text == (self.stored_text or _text_of(type(self.state)())):
+            return
+        if self.stored_text is None:
+            yield _SWEEP, (now,)
+        expires = self.state.keep_until(now, rules)
+        yield (_SAVE, (self.key, expires, text)) if expires > now else (_DELETE, (self.key,))
 
 
 class SqliteTransport(Transport):
@@ -77,7 +94,11 @@ class SqliteTransport(Transport):
                 if (version := database.execute("PRAGMA user_version").fetchone()[0]) != FORMAT:
                     raise self.too_new(version)
                 now = clock.wall()
-                replies = [self._run(database, now, *request) for request in requests]
+                open_slots: dict[str, _Loaded] = {}
+                replies = [self._run(database, now, open_slots, *request) for request in requests]
+                for slots in open_slots.values():
+                    for write in slots.writes(now, None):
+                        database.execute(*write)
                 self._committed = number, replies
             return replies
 
@@ -179,37 +200,44 @@ class SqliteTransport(Transport):
         self,
         database: sqlite3.Connection,
         now: float,
+        open_slots: dict[str, _Loaded],
         target: Target,
         operation: Operation[Any],
         argument: Any,
     ) -> Any:
-        rows = [database.execute(_LOAD, (key, now)).fetchone() for key, _ in target.members]
+        """Slots grow with their holders, so they stay in `open_slots` until the batch ends."""
         try:
+            loaded = [
+                open_slots.get(key) or self._load(database, now, target.machine, key)
+                for key, _ in target.members
+            ]
             books = [
-                (self._state(target.machine, key, row), rules)
-                for (key, rules), row in zip(target.members, rows, strict=True)
+                (one.state, rules) for one, (_, rules) in zip(loaded, target.members, strict=True)
             ]
             subject, rules = (books, None) if target.is_group else books[0]
             reply = operation(subject, now, rules, argument)
-            changes = [
-                (key, state.keep_until(now, rules), text, row is None)
-                for (key, _), (state, rules), row in zip(target.members, books, rows, strict=True)
-                if (text := _text_of(state)) != (row[0] if row else _text_of(target.machine()))
+            if target.machine is Slots:
+                open_slots[loaded[0].key] = loaded[0]
+                return reply
+            writes = [
+                write
+                for one, (_, rules) in zip(loaded, books, strict=True)
+                for write in one.writes(now, rules)
             ]
+        except sqlite3.Error:
+            raise
         except Exception as error:  # It must not fail the others in its batch.
             return error
-        for key, expires, text, is_new in changes:
-            if is_new:
-                database.execute(_SWEEP, (now,))
-            if expires > now:
-                database.execute(_SAVE, (key, expires, text))
-            else:
-                database.execute(_DELETE, (key,))
+        for write in writes:
+            database.execute(*write)
         return reply
 
-    def _state(self, machine: type[Machine], key: str, row: tuple[str] | None) -> Machine:
+    def _load(
+        self, database: sqlite3.Connection, now: float, machine: type[Machine], key: str
+    ) -> _Loaded:
+        row = database.execute(_LOAD, (key, now)).fetchone()
         try:
-            return machine(**json.loads(row[0])) if row else machine()
+            return _Loaded(key, machine(**json.loads(row[0])) if row else machine(), row and row[0])
         except (TypeError, ValueError):
             raise self.unreadable(key) from None
 

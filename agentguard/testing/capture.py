@@ -13,7 +13,7 @@ from agentguard.core.session import Session
 from agentguard.core.usage import to_dollars
 from agentguard.observability.endings import IMPLIED_EVENTS, attempts_of, ending_of
 from agentguard.observability.payloads import result_of
-from agentguard.testing.swapping import tool_of
+from agentguard.testing.swapping import find_tool
 
 
 @dataclass(eq=False)
@@ -69,7 +69,7 @@ class CapturedCalls(list[CapturedCall]):
 
     def of(self, tool: Callable[..., Any] | str) -> "CapturedCalls":
         """Return those of one tool, given as the guarded function or by name."""
-        name = tool if isinstance(tool, str) else tool_of(tool).name
+        name = tool if isinstance(tool, str) else find_tool(tool).name
         return CapturedCalls(call for call in self if call.tool_name == name)
 
 

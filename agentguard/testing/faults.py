@@ -18,7 +18,7 @@ from agentguard.core.locking import LOCK
 from agentguard.core.settings import Duration
 from agentguard.core.tool import Tool
 from agentguard.core.waiting import sleep
-from agentguard.testing.swapping import changed, tool_of
+from agentguard.testing.swapping import changed, find_tool
 
 Error = BaseException | type[BaseException]
 
@@ -130,7 +130,7 @@ def inject_faults(
     def change(tool: Tool, _: contextlib.ExitStack) -> None:
         tool.body = _faulty(tool, tool.body, injection)
 
-    with changed(tool_of(tool), change):
+    with changed(find_tool(tool), change):
         yield injection
 
 

@@ -6,8 +6,6 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from cachetools import LRUCache
-
 from agentguard.configuration import IN_FORCE, use_listeners, use_recorder
 from agentguard.core.events import AUDIENCE
 from agentguard.core.locking import LOCK
@@ -25,7 +23,7 @@ def isolated_state() -> Iterator[None]:
 
     It covers breakers, limiters, budgets, keys, approvals, caches, loop history, what verifiers
     have learned, the totals of `stats()`, and all that `configure` sets. The program's shared
-    stores are not touched, even by a layer with its own `store=`.
+    stores are not touched, even by an existing layer with its own `store=`.
     """
     with (
         _own_audience(),
@@ -71,9 +69,8 @@ def _own_store() -> Iterator[None]:
             use_store(STORES.memory)
             yield
     finally:
-        # Not use_store(chosen): the block's own tools need not suit the program's store.
-        use_store(STORES.memory)
-        STORES.chosen, STORES.memory = chosen, memory
+        STORES.memory = memory
+        use_store(chosen)
 
 
 def _leave_own_stores(layers: Iterable[StatefulLayer]) -> None:
@@ -123,7 +120,7 @@ def _shelves() -> list[Any]:
 
 
 def _empty(shelf: Any) -> None:
-    shelf.entries = LRUCache(shelf.cache.max_size)
+    shelf.entries = type(shelf.entries)(shelf.cache.max_size)
 
 
 def _learners() -> list[Any]:

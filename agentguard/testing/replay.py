@@ -21,7 +21,7 @@ from agentguard.observability.trace import open_trace
 from agentguard.observability.trace_format import VERSION, TraceError
 from agentguard.sessions import session
 from agentguard.testing.shapes import shape_changes
-from agentguard.testing.swapping import override, tool_of
+from agentguard.testing.swapping import find_tool, override
 
 
 class ReplayCase:
@@ -38,7 +38,7 @@ class ReplayCase:
         self.arguments: dict[str, Any] = call["arguments"]
         self.recorded = call["result"]
         self._function, self._call, self._number = function, call, number
-        self._tool = tool_of(function)
+        self._tool = find_tool(function)
 
     def check(self, *, ignore: str | Sequence[str] = ()) -> None:
         """Make the call again, through the tool's layers but without its cache and fallbacks.
@@ -124,11 +124,11 @@ def replay_cases(
     Raises:
         ConfigurationError: The file is no trace, or it holds nothing to replay.
     """
-    functions = {tool_of(function).name: function for function in tools}
+    functions = {find_tool(function).name: function for function in tools}
     named, limit = set(settings.several(also)), settings.count("limit", limit)
     if unknown := named - functions.keys():
         raise settings.invalid("each of also", "the name of one of the tools", unknown.pop())
-    safe = [name for name, tool in functions.items() if name in named or tool_of(tool).idempotent]
+    safe = [name for name, tool in functions.items() if name in named or find_tool(tool).idempotent]
     if not safe:
         raise ConfigurationError("no tool is marked idempotent=True, or named in also=, to replay")
     try:

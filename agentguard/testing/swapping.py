@@ -19,7 +19,7 @@ from agentguard.policy import Options, check_options
 from agentguard.testing.isolation import empty_cache
 
 
-def tool_of(function: Any) -> Tool:
+def find_tool(function: Any) -> Tool:
     """Return the guarded tool that `function` is, or that it wraps."""
     target = function
     while target is not None:
@@ -67,7 +67,7 @@ def override(
     Raises:
         ConfigurationError: The tool is not guarded, or the body or an option does not suit it.
     """
-    target = tool_of(tool)
+    target = find_tool(tool)
     changes = check_options("override", options)
     if "name" in changes:
         raise ConfigurationError("override cannot change a tool's name")
@@ -80,11 +80,11 @@ def override(
         if changes or drops_policy:
             tool.own = {**tool.own, **changes}
             tool.inherited = {} if drops_policy else tool.inherited
-            assemble(tool, {**tool.inherited, **tool.own})
+            assemble(tool, tool.options)
         if stand_in is not None:
             tool.body = stand_in
             # Real results must not hide the new body, nor its results outlive the block.
-            if cache := {**tool.inherited, **tool.own}.get("cache"):
+            if cache := tool.options.get("cache"):
                 undo.enter_context(empty_cache(cache, tool))
 
     def pass_on(call: ToolCall, proceed: Handler) -> Awaitable[Any]:

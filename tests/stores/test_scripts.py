@@ -16,6 +16,7 @@ from agentguard.algorithms.machine import DAY, FOREVER, Holder
 from agentguard.algorithms.slots import Slots
 from agentguard.core import clock
 from agentguard.stores.redis import script
+from agentguard.stores.transport import Target
 
 STEPS = 300
 FAR_AHEAD = 4_000_000_000  # So that the server's own clock expires nothing.
@@ -165,3 +166,16 @@ def test_the_store_agrees_with_the_machine(machine, seed, url, use, monkeypatch,
         elif operation in (ledger.charge, ledger.correct) and rng.random() < 0.5:
             members.append((other_key, allowance(rng)))
         world.check(machine, members, operation, argument)
+
+
+def test_slots_that_one_batch_takes_and_frees_are_all_stored(shared):
+    cell = shared.cell(Slots, "slots:crowd", 3)
+    steps = [(Slots.acquire, name) for name in "abcd"] + [
+        (Slots.release, "a"),
+        (Slots.acquire, "e"),
+    ]
+    transport, target = shared.transport, Target(Slots, ((cell.key, cell.rules),))
+    transport.connect()
+    batch = [transport.prepare(target, step, Holder(name, 600.0)) for step, name in steps]
+    assert transport.send(0, batch) == [True, True, True, False, None, True]
+    assert set(shared.peek(Slots, cell.key)[0].leases) == {"b", "c", "e"}

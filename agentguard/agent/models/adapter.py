@@ -108,7 +108,9 @@ def sdk_model(
             )
         return await send(messages, tools)
 
-    return as_model(ask, model, is_async, describe)
+    adapter = as_model(ask, model, is_async, describe)
+    vars(adapter)["__wrapped__"] = protected  # So that the testing kit finds its guard.
+    return adapter
 
 
 def as_sent_back(call: ToolRequest) -> tuple[str, dict[str, Any]]:

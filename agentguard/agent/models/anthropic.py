@@ -12,6 +12,7 @@ from agentguard.agent.schemas import in_form
 from agentguard.agent.transcript import Message
 from agentguard.policy import Options
 
+_LARGEST_QUICK_REPLY = 8192
 _FOR_THE_SYSTEM = ("system", "developer")
 
 
@@ -29,6 +30,12 @@ def anthropic_model(
     """
     client = adapter.without_retries(client, "an anthropic.Anthropic or AsyncAnthropic", "messages")
     fixed = adapter.fixed_parameters(parameters, "max_tokens", max_output_tokens)
+    if fixed.get("max_tokens", 0) > _LARGEST_QUICK_REPLY:
+        import anthropic
+
+        # On its default timeout, the SDK refuses to send a request that may take this long.
+        if client.timeout == anthropic.DEFAULT_TIMEOUT:
+            client = client.with_options(timeout=anthropic.Timeout(3600, connect=5))
 
     def compose(messages: list[Message], tools: Schemas) -> dict[str, Any]:
         request = {**fixed, "messages": _turns(messages)}

@@ -66,7 +66,11 @@ def parse(text: str, sole_parameters: Mapping[str, str], cut_off: bool = False) 
 def _sections(text: str) -> list[tuple[str, int, int]]:
     """Return each label, and where its text starts and ends."""
     labels: list[tuple[str, int, int]] = []
-    for match in _LABEL.finditer(text):
+    matches = list(_LABEL.finditer(text))
+    last_action = max((m.start() for m in matches if (m[1] or "").lower() == "action"), default=0)
+    for match in matches:
+        if match[2] == "Final Answer" and match.start() < last_action:
+            continue  # A thought that speaks of the answer to come.
         if match[2] and labels and labels[-1][0] == "actioninput":
             continue  # Inside an argument's value.
         label = (match[1] or match[2]).lower().replace(" ", "").replace("_", "")
@@ -109,6 +113,9 @@ def _arguments(written: str, sole_parameter: str | None) -> Any:
     """Take bare text as the value of a tool's only parameter. The toolbox reads all else."""
     if written.lower() in _NOTHING:
         return None
+    head, gap, rest = written.rpartition("}")
+    if gap and rest[:1] == "\n" and "{" not in rest and isinstance(read_value(head + gap), dict):
+        return head + gap  # Words on later lines, such as "I will wait for the result."
     if sole_parameter is None or any(mark in written for mark in "{`\n"):
         return written
     value = read_value(written)

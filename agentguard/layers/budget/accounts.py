@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 from agentguard.algorithms import ledger
 from agentguard.algorithms.ledger import RESOURCES, Allowance, Entries, Ledger, Notice, Receipt
-from agentguard.core import clock
 from agentguard.core.call import ToolCall
-from agentguard.core.errors import BudgetExceededError, StoreUnavailableError
+from agentguard.core.errors import BudgetExceededError
 from agentguard.core.events import emit
 from agentguard.core.session import Session, key_part
 from agentguard.core.usage import Usage, to_dollars
@@ -24,7 +23,8 @@ class Account(NamedTuple):
     cell: Cell
     scope: str
     budget: Budget | None = None
-    of_session: bool = False
+    session_key: str | None = None
+    """The session that the budget was given to, if it was given to one."""
 
 
 def usage_of(session: Session) -> Usage:
@@ -48,7 +48,7 @@ async def accounts_of(call: ToolCall, placements: Sequence[Placement]) -> list[A
         for budget in session.budgets:
             cell = await _cell_of_session_budget(call, session, budget)
             scope = "session" if budget.is_a_sessions_own else _scope_of(budget)
-            accounts.append(Account(cell, scope, budget, of_session=True))
+            accounts.append(Account(cell, scope, budget, session_key=session.key))
         accounts.append(Account(session_cell(session), "session"))
     return accounts
 
@@ -64,15 +64,7 @@ class Books:
         def undo(receipt: Receipt) -> tuple[Any, Any] | None:
             return None if receipt[0] is None else (ledger.correct, (negated(order[0]), receipt[0]))
 
-        try:
-            return await self.cell.ask(call, ledger.charge, order, undo)
-        except StoreUnavailableError:
-            if any(account.budget and account.cell.rules.enforced for account in self.accounts):
-                raise
-        # No limit is at stake, so the call goes on, and is counted when the store is back.
-        now = clock.wall()
-        await self.correct(call, order[0], now)
-        return now, ()
+        return await self.cell.ask(call, ledger.charge, order, undo)
 
     async def correct(self, call: ToolCall, differences: Entries, charged_at: float) -> None:
         alerts = await self.cell.tell(call, ledger.correct, (differences, charged_at))
@@ -120,7 +112,7 @@ def refuse(
         f"'{call.tool_name}' {problem}",
         tool_name=call.tool_name,
         scope=account.scope,
-        of_session=account.of_session,
+        session_key=account.session_key,
         **figures,
     )
     if account.cell.rules.enforced:
@@ -155,7 +147,7 @@ def _merged(first: Account, second: Account) -> Account:
     limits = tuple(map(min, mine.limits, theirs.limits))
     marks = tuple(map(min, mine.marks, theirs.marks))
     cell = _with_rules(first.cell, dataclasses.replace(mine, limits=limits, marks=marks))
-    return first._replace(cell=cell, of_session=first.of_session or second.of_session)
+    return first._replace(cell=cell, session_key=second.session_key or first.session_key)
 
 
 def _with_rules(cell: Cell, rules: Allowance) -> Cell:

@@ -142,12 +142,11 @@ def _require_price(budget: Budget, tool: Tool) -> None:
     """A limit that the tool's own budget could never reach is a mistake, not a free pass."""
     if budget in tool.policy_layers:
         return
-    limits = budget.limits
-    if tool.price is FREE and min(limits.cost, budget.limit_per_call) != UNLIMITED:
+    if tool.price is FREE and budget.caps_cost:
         raise ConfigurationError(
             f"'{tool.name}' has a budget that limits cost, but no price; add cost=, which may be 0"
         )
-    counts_nothing = min(limits.cost, limits.tool_calls, budget.limit_per_call) == UNLIMITED
+    counts_nothing = not budget.caps_cost and budget.limits.tool_calls == UNLIMITED
     if counts_nothing and not tool.price.is_model_call:
         raise ConfigurationError(
             f"the budget of '{tool.name}' limits only requests or tokens, which it cannot count "

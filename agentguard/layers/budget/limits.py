@@ -96,11 +96,15 @@ class Budget(StatefulLayer):
         return Usage.of(Amounts(*map(sum, zip(*amounts, strict=True))))
 
     @property
+    def caps_cost(self) -> bool:
+        """Whether it can hold only if prices are known."""
+        return min(self.limits.cost, self.limit_per_call) != UNLIMITED
+
+    @property
     def caps_output(self) -> bool:
         """Whether it can hold only if a model's output has a cap."""
-        limits = self.limits
-        caps = limits.cost, limits.output_tokens, limits.total_tokens, self.limit_per_call
-        return min(caps) != UNLIMITED
+        tokens = min(self.limits.output_tokens, self.limits.total_tokens)
+        return self.caps_cost or tokens != UNLIMITED
 
     @property
     def is_a_sessions_own(self) -> bool:

@@ -24,25 +24,35 @@ local function load(machine, key, stored)
   return nil, { key = key, format = is_newer and version or 0 }
 end
 
--- It writes nothing itself: `changed` gets each new state, or false to delete one.
-local function run(machine, request, first_key, now, changed, expiries)
+-- It writes nothing itself: `changed` gets the new state, or false to delete it.
+local function save(machine, book, now, changed, expiries)
+  local state, rules, key, before = unpack(book)
+  local after = cmsgpack.pack(FORMAT, state)
+  if after ~= before then
+    expiries[key] = machine.keep_until(state, now, rules)
+    changed[key] = expiries[key] > now and after
+  end
+end
+
+-- Slots grow with their holders, so they stay unpacked in `open_slots` until the batch ends.
+local function run(machine, request, first_key, now, changed, expiries, open_slots)
   local name, is_group, all_rules, argument = request[2], request[3], request[4], request[5]
   local books = {}
   for index = 1, #all_rules do
     local key = KEYS[first_key + index]
-    local state, problem = load(machine, key, changed[key])
-    if problem then return problem end
-    books[index] = { state, all_rules[index], key, cmsgpack.pack(FORMAT, state) }
+    books[index] = open_slots[key]
+    if not books[index] then
+      local state, problem = load(machine, key, changed[key])
+      if problem then return problem end
+      books[index] = { state, all_rules[index], key, cmsgpack.pack(FORMAT, state) }
+    end
   end
   if name == "peek" then return { books[1][1], now } end
   local reply = machine[name](is_group and books or books[1][1], now, all_rules[1], argument)
-  for index = 1, #books do
-    local state, rules, key, before = unpack(books[index])
-    local after = cmsgpack.pack(FORMAT, state)
-    if after ~= before then
-      expiries[key] = machine.keep_until(state, now, rules)
-      changed[key] = expiries[key] > now and after
-    end
+  if request[1] == "slots" then
+    open_slots[books[1][3]] = books[1]
+  else
+    for index = 1, #books do save(machine, books[index], now, changed, expiries) end
   end
   return reply == nil and NULL or reply
 end
@@ -60,14 +70,16 @@ if #ARGV == 1 then return leave_receipt(number, "null") end
 
 local time = redis.call("TIME")
 local now = time[1] + time[2] / 1e6
-local changed, expiries, replies, first_key, kind, machine = {}, {}, {}, 1, nil, nil
+local changed, expiries, open_slots, replies = {}, {}, {}, {}
+local first_key, kind, machine = 1, nil, nil
 for index = 2, #ARGV do
   local request = cjson.decode(ARGV[index])
   if request[1] ~= kind then kind, machine = request[1], machine_of(request[1]) end
-  local has_run, reply = pcall(run, machine, request, first_key, now, changed, expiries)
+  local has_run, reply = pcall(run, machine, request, first_key, now, changed, expiries, open_slots)
   replies[index - 1] = to_json(not has_run and { error = tostring(reply) } or reply)
   first_key = first_key + #request[4]
 end
+for _, book in pairs(open_slots) do save(machine_of("slots"), book, now, changed, expiries) end
 replies = "[" .. table.concat(replies, ",") .. "]"
 
 -- A server that is full or read-only refuses the first write, so nothing is half done.

@@ -1,0 +1,46 @@
+import agents
+import pydantic_ai
+import pytest
+from mcp import Client
+from mcp.server.mcpserver import MCPServer
+from mcp.server.mcpserver.exceptions import ToolError
+from pydantic_ai.models.test import TestModel
+
+from agentguard import Budget, ConfigurationError, guard, session
+from agentguard.integrations.mcp import remote_toolbox
+from agentguard.integrations.openai_agents import guard_agent
+from agentguard.integrations.pydantic_ai import GuardCapability
+from tests.support.llm_server import LLMServer, Reply
+
+
+async def test_a_handoff_to_a_model_that_cannot_be_charged_is_refused():
+    with LLMServer(Reply(calls=[("transfer_to_b", {})]), "hi") as server:
+        client = server.openai(is_async=True)
+        config = agents.RunConfig(model_provider=agents.OpenAIProvider(openai_client=client))
+        model = agents.OpenAIResponsesModel("gpt-4o-mini", client)
+        team = agents.Agent("a", model=model, handoffs=[agents.Agent("b", model="gpt-4o")])
+        with session(budget=Budget(max_cost=1)), pytest.raises(ConfigurationError, match="of 'b'"):
+            await agents.Runner.run(guard_agent(team), "x", run_config=config)
+
+
+async def test_a_budget_inside_one_tool_is_advice_and_does_not_end_the_run():
+    def research() -> str:
+        with session(budget=Budget(max_cost=0)):
+            return guard(lambda: "found", cost=1)()
+
+    agent = pydantic_ai.Agent(TestModel(), tools=[research], capabilities=[GuardCapability()])
+    assert "budget is used up" in (await agent.run("x")).output
+
+
+async def test_a_remote_tools_error_is_redacted_for_the_model():
+    server = MCPServer("db")
+
+    @server.tool()
+    def query() -> str:
+        raise ToolError("cannot reach postgres://app:hunter2@db/x\n  File '/srv/db.py'")
+
+    async with Client(server) as client:
+        seen = await (await remote_toolbox(client)).acall("query", {})
+    assert "cannot reach" in seen.text
+    assert "hunter2" not in seen.text
+    assert "/srv" not in seen.text
