@@ -32,12 +32,12 @@ def digestible(hint: Any, around: tuple[Any, ...] = ()) -> Any:
     if sys.version_info < (3, 12) and typing.is_typeddict(hint):
         if hint in around:
             return dict
-        fields = {
-            name: (typing.Required if name in hint.__required_keys__ else typing.NotRequired)[
-                digestible(field, (*around, hint))
-            ]
-            for name, field in typing.get_type_hints(hint, include_extras=True).items()
-        }
+        fields = {}
+        for name, field in typing.get_type_hints(hint, include_extras=True).items():
+            field = digestible(field, (*around, hint))
+            is_marked = typing.get_origin(field) in (typing.Required, typing.NotRequired)
+            is_plain = is_marked or name in hint.__required_keys__
+            fields[name] = field if is_plain else typing.cast(Any, typing.NotRequired)[field]
         return typing.cast(Any, typing_extensions.TypedDict)(hint.__name__, fields)
     rewritten = tuple(digestible(argument, around) for argument in arguments)
     if all(map(operator.is_, rewritten, arguments)):
