@@ -131,7 +131,7 @@ class _Counting(Price):
         if self.defers:
             return Quote(Amounts(cost))
         # The output has no known cap. One token keeps the call from passing a spent limit.
-        return Quote(_request(cost, _rough_tokens(call.args), 1))
+        return Quote(_request(cost, _prompt_tokens(call), 1))
 
     def wrap(self, inner: Handler, tool: Tool) -> Handler:
         async def run(call: ToolCall) -> Any:
@@ -159,7 +159,7 @@ class _Counting(Price):
         usage = getattr(value, "usage", None)
         if usage is None:
             written = 0 if value is NO_VALUE else _rough_tokens(_words_of(as_reply(value)))
-            return _request(cost, _rough_tokens(call.args), written)
+            return _request(cost, _prompt_tokens(call), written)
         if self.base is FREE and _limits_cost(call):
             raise ConfigurationError(
                 f"the model '{call.tool_name}' uses tokens under a cost limit, but has no price; "
@@ -181,6 +181,14 @@ def _request(cost: int, input_tokens: int, output_tokens: int) -> Amounts:
 
 def _words_of(reply: ModelReply) -> list[Any]:
     return [reply.text, *((call.name, call.arguments) for call in reply.tool_calls)]
+
+
+def _prompt_tokens(call: ToolCall) -> int:
+    """Counted once for the reservation and the charge, since it reads the whole conversation."""
+    noted = vars(call)
+    if "prompt_tokens" not in noted:
+        noted["prompt_tokens"] = _rough_tokens(call.args)
+    return int(noted["prompt_tokens"])
 
 
 def _rough_tokens(value: Any) -> int:

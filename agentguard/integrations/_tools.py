@@ -27,6 +27,7 @@ from agentguard.integrations._bridge import awaited
 
 Overrides = Mapping[str, Policy]
 _Kept = TypeVar("_Kept")
+_Tool = TypeVar("_Tool")
 
 # Bounded, because some programs make new tools for every run.
 _REMEMBERED_TOOLS = 10_000
@@ -49,12 +50,17 @@ class ToolGuards:
         self._lock = threading.RLock()
         self._tools: Cache[Hashable, Any] = LRUCache(_REMEMBERED_TOOLS)
         self._checkers: Cache[Hashable, Any] = LRUCache(_REMEMBERED_TOOLS)
+        self._definitions: Cache[Hashable, Any] = LRUCache(_REMEMBERED_TOOLS)
         self._runs: Cache[Hashable, Any] = TTLCache(_REMEMBERED_RUNS, _RUN_IDLE)
 
     def once(self, name: str, source: object, make: Callable[[], _Kept]) -> _Kept:
         """Return what `make` first gave for this tool. Its layers' state lives there."""
         parts = getattr(source, "__self__", None), getattr(source, "__func__", source)
         return self._keep(self._tools, (name, *map(id, parts)), source, make)
+
+    def definition(self, tool: _Tool, describe: Callable[[_Tool], _Kept]) -> _Kept:
+        """Return what `describe` first gave. Kept apart, so that it pushes out no tool's state."""
+        return self._keep(self._definitions, id(tool), tool, lambda: describe(tool))
 
     def guard(
         self,

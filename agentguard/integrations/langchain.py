@@ -112,10 +112,19 @@ class GuardMiddleware(AgentMiddleware[Any, Any]):
         messages = filter(None, (request.system_message, *request.messages))
         prompt = {
             "messages": [(m.content, getattr(m, "tool_calls", ())) for m in messages],
-            "tools": [convert_to_openai_tool(tool) for tool in request.tools],
+            "tools": [self._definition_of(tool) for tool in request.tools],
             "output": getattr(request.response_format, "schema", None),
         }
         return request, ModelRequest(facts.get("ls_model_name") or model.get_name(), prompt, cap)
+
+    def _definition_of(self, tool: BaseTool | dict[str, Any]) -> dict[str, Any]:
+        if not isinstance(tool, BaseTool):
+            return convert_to_openai_tool(tool)
+        # Its schema is slow to make and fixed, but middleware may reword it for each request.
+        function = self._guards.definition(tool, convert_to_openai_tool).get("function")
+        if function is None:  # A provider's own kind of tool.
+            return convert_to_openai_tool(tool)
+        return {**function, "description": tool.description}
 
 
 def _usage_of(response: Any) -> TokenUsage | None:

@@ -1,6 +1,7 @@
 """Finds all that a prompt can be billed for, in any SDK's or framework's shape."""
 
 import dataclasses
+import json
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -31,6 +32,10 @@ _DATA = _SCHEMAS | {"args", "arguments"}
 _SEARCHES = {"web_search": "web_searches", "file_search": "storage_searches"}
 _HOSTED_TOOLS = (*_SEARCHES, "web_fetch", "code_", "mcp", "image_generation", "tool_search")
 
+_to_json = json.JSONEncoder(
+    ensure_ascii=False, check_circular=False, separators=(",", ":"), default=str
+).encode
+
 
 class Survey:
     """What a prompt holds. Raises `RecursionError` if it holds itself."""
@@ -43,7 +48,6 @@ class Survey:
         self.searches: dict[str, int] = {}
         self._texts: list[str] = []
         self._images = 0
-        self._is_in_data = False
         self._has_tools = False
         self._added = _TEMPLATE_TOKENS
         self._visit(prompt)
@@ -79,7 +83,7 @@ class Survey:
 
     def _visit_entries(self, entries: Mapping[Any, Any]) -> None:
         kind = entries.get("type") or entries.get("kind")
-        if isinstance(kind, str) and not self._is_in_data and self._is_opaque(kind, entries):
+        if isinstance(kind, str) and self._is_opaque(kind, entries):
             entries = {n: v for n, v in entries.items() if n not in _PAYLOADS and n != kind}
         self._added += _TOKENS_PER_ENTRY * len(entries)
         self._has_tools = self._has_tools or not _SCHEMAS.isdisjoint(entries)
@@ -93,13 +97,9 @@ class Survey:
             elif name == "tools" and isinstance(value, list | tuple):
                 for tool in value:
                     self._note_tool(tool, entries.get("max_tool_calls"))
-            was_in_data = self._is_in_data
+            is_data = name in _DATA or (name == "input" and str(kind).endswith("tool_use"))
             # A tool's arguments or schema may well say `"type": "file"`, and are only text.
-            self._is_in_data |= name in _DATA or (
-                name == "input" and str(kind).endswith("tool_use")
-            )
-            self._visit(value)
-            self._is_in_data = was_in_data
+            self._visit(_to_json(value) if is_data and isinstance(value, dict | list) else value)
 
     def _is_opaque(self, kind: str, part: Mapping[Any, Any]) -> bool:
         """Note a part that is not billed as the text that it is sent as."""

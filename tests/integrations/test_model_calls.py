@@ -8,6 +8,7 @@ from langchain.agents.middleware import wrap_model_call
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
+from langchain_core.tools import StructuredTool
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
@@ -17,6 +18,7 @@ from agentguard.integrations.anthropic import GuardedClient
 from agentguard.integrations.langchain import GuardMiddleware
 from agentguard.integrations.openai_agents import guard_agent, guard_run_config
 from agentguard.integrations.pydantic_ai import GuardCapability
+from tests.integrations.drivers import FakeChat
 from tests.support.llm_server import Failure, Reply
 
 COST = LLMCost({"priced": {"input": 1, "output": 10, "cache_read": 0.5}})
@@ -219,3 +221,18 @@ def test_a_set_up_error_from_inside_a_call_does_not_send_it_again(llm):
     with session(), pytest.raises(ConfigurationError, match="wrong"):
         agent.invoke({"messages": "Go"})
     assert len(llm.requests) == 1
+
+
+def test_a_langchain_tool_that_is_reworded_between_requests_is_reserved_anew():
+    search = StructuredTool.from_function(lambda query: "", name="search", description="Search.")
+    model = FakeChat(messages=iter(["Done", "Done"]))  # No usage, so the reservation stands.
+    agent = create_agent(model, [search], middleware=[GuardMiddleware()])
+
+    def reserved():
+        with session() as run:
+            agent.invoke({"messages": "Go"})
+        return run.usage.input_tokens
+
+    before = reserved()
+    search.description += "x" * 5000
+    assert reserved() == before + 5000

@@ -1,5 +1,6 @@
 """What a request reserves, seen as the estimate that stands when its response has no usage."""
 
+import json
 from dataclasses import dataclass
 
 import pydantic
@@ -163,3 +164,10 @@ def test_an_argument_without_a_value_reserves_nothing():
     prompt = {"input": "Hello", "conversation": None, "previous_response_id": None}
     cost = LLMCost(request=lambda call: ModelRequest("gpt-4o", prompt, 1))
     assert reserved(cost).input_tokens < 200
+
+
+def test_arguments_are_reserved_as_the_json_that_they_are_sent_as():
+    rows = {"rows": [{"type": "file", "id": "é\n" * 10} for _ in range(1000)]}
+    sent = len(json.dumps(rows, ensure_ascii=False, separators=(",", ":")).encode())
+    tokens = reserved(messages=saying({"type": "tool_use", "input": rows})).input_tokens
+    assert sent < tokens < sent + 200
