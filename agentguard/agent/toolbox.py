@@ -54,8 +54,8 @@ class Toolbox:
     def __init__(
         self,
         tools: Iterable[Callable[..., Any]] = (),
-        *,
         policy: Policy | None = None,
+        *,
         max_result_length: int = 20_000,
     ) -> None:
         if not (policy is None or isinstance(policy, Policy)):

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from pydantic_ai import CallDeferred, RunContext
 
 from agentguard import (
+    Approval,
     ApprovalRequired,
     Budget,
     BudgetExceededError,
@@ -381,3 +382,11 @@ assert Toolbox([add]).call("add", "{'a': '1'}").value == 2
 assert run_agent(lambda messages, tools: "Hi", [add], "Hello").output == "Hi"
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_the_policy_may_come_second_as_it_does_for_every_adapter():
+    def ping() -> str:
+        return "pong"
+
+    box = Toolbox([ping], Policy(approval=Approval(approver=lambda call: False)))
+    assert box.call("ping").error.code == "approval_denied"
