@@ -16,9 +16,10 @@ from tests.benchmarks.scaling import ENOUGH, rows, stack
 from tests.benchmarks.timing import best_of
 from tests.integrations import drivers
 
-FRAMEWORKS = drivers.frameworks(
-    drivers.PydanticAI, drivers.LangChain, drivers.OpenAIAgents, drivers.MCP, drivers.Anthropic
-)[1::2]
+FRAMEWORKS = [
+    drivers.Framework(getattr(drivers, name), is_async=True)
+    for name in ("PydanticAI", "LangChain", "OpenAIAgents", "MCP", "Anthropic")
+]
 NO_ADAPTERS = {
     "GuardCapability": lambda policy: AbstractCapability(),
     "GuardMiddleware": lambda policy: AgentMiddleware(),
@@ -66,7 +67,7 @@ def timer(agent, value, turns, is_refused):
 def timers(framework, hint=str, value="tea", result="done", tools=1, turns=1, is_refused=False):
     """Give the timers of an unguarded agent and a guarded one."""
     agents.set_tracing_disabled(True)
-    os.environ["PYDANTIC_AI_NO_VERSION_CHECK"] = "1"
+    os.environ.update(PYDANTIC_AI_NO_VERSION_CHECK="1", LANGSMITH_TRACING="false")
     functions = [tool_named(f"tool_{n}", hint, result) for n in range(tools)]
     spent = {"rate_limit": ag.RateLimiter(calls_per_hour=1)} if is_refused else {}
     policy = ag.Policy(**stack() | spent)
@@ -95,6 +96,6 @@ def compare(word):
     for framework, (case, options) in itertools.product(FRAMEWORKS, CASES.items()):
         if word in f"frameworks {framework.driver.__name__} {case}":
             with timers(framework, **options()) as pair:
-                bare, guarded = best_of(20 if "small" in case else 3, *pair)
+                bare, guarded = best_of(30 if "small" in case else 5, *pair)
             figures = f"{bare:.2f} | {guarded - bare:.2f} | {guarded / bare:.2f}"
             print(f"| {framework.driver.__name__} | {case} | {figures} |", flush=True)
