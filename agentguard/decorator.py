@@ -166,7 +166,7 @@ def _priced_fallbacks(options: Mapping[str, Any]) -> list[Callable[..., Any]]:
 def _dress(wrapper: Any, tool: Tool) -> None:
     """Make the wrapper look like the tool, to people and to frameworks that read its signature."""
     function = tool.function
-    if inspect.isroutine(function):
+    if inspect.isroutine(function) and not isinstance(function, functools.partial):
         functools.update_wrapper(wrapper, function)
     else:  # A partial or a callable object, whose attributes are its state and not ours to copy.
         functools.update_wrapper(wrapper, tool.named, updated=())
