@@ -153,13 +153,17 @@ class AtMostOnce(StatefulLayer):
         with LOCK:
             layers = [layer for layer in LAYERS if isinstance(layer, AtMostOnce)]
         owners = [layer for layer in layers if layer.tool_of(key)]
-        owner = self if self in owners or not owners else owners[0]
+        # Namesakes may keep their keys in different stores.
+        candidates = [self] if self in owners or not owners else owners
+        return any(layer._end(key, status, result) for layer in candidates)
+
+    def _end(self, key: str, status: str, result: Any) -> bool:
         anonymous = _ANONYMOUS_SESSION.search(key)
-        store = (anonymous and find_anonymous_store(anonymous[1])) or owner.store()
-        packed = store.pack(owner.tool_of(key), result) if status == claim.DONE else None
+        store = (anonymous and find_anonymous_store(anonymous[1])) or self.store()
+        packed = store.pack(self.tool_of(key), result) if status == claim.DONE else None
         if status == claim.DONE and packed is None:
             raise ConfigurationError(f"a result of type {type(result).__name__} cannot be stored")
-        return store.cell(Claim, key, owner.rules).apply(Claim.end, Ending(None, status, packed))
+        return store.cell(Claim, key, self.rules).apply(Claim.end, Ending(None, status, packed))
 
     def _stored_key(self, business_key: Any) -> str:
         tools = {tool.id: tool for tool, _ in self._owners() if tool is not None}

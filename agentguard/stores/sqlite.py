@@ -149,7 +149,9 @@ class SqliteTransport(Transport):
             is_retry = True
 
     def _open(self) -> sqlite3.Connection:
-        database = sqlite3.connect(self._path, 0, isolation_level=None, check_same_thread=False)
+        database = sqlite3.connect(
+            self._path, timeout=0, isolation_level=None, check_same_thread=False
+        )
         try:
             if self._is_blank(database):
                 with self._transaction(database, lock=True):

@@ -47,7 +47,7 @@ class Shipment:
     parcels: tuple[int, ...]
 
 
-def returning(hint, value):
+def returning(hint, value, name=None):
     runs = []
 
     def tool():
@@ -55,7 +55,7 @@ def returning(hint, value):
         return value
 
     tool.__annotations__["return"] = hint
-    return guard(tool, at_most_once=True), runs
+    return guard(tool, at_most_once=True, name=name), runs
 
 
 KEPT = {
@@ -117,10 +117,10 @@ def test_a_result_that_no_longer_fits_the_hint_is_not_made_up():
     ("given", "expected"), [({"orderId": 1}, Aliased(orderId=1)), (None, None)]
 )
 def test_a_program_without_the_tool_can_resolve_its_key(given, expected):
-    tool, _ = returning(Aliased, object())
+    tool, _ = returning(Aliased, object(), "unlike any other")
     tool()
     key = attempt(tool).key
     del tool
     gc.collect()
     assert AtMostOnce.resolve(key, result=given)
-    assert returning(Aliased, None)[0]() == expected
+    assert returning(Aliased, None, "unlike any other")[0]() == expected
