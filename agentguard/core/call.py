@@ -41,9 +41,16 @@ class ToolCall:
     """
 
     __slots__ = (
-        "__dict__", "args", "cost", "kwargs", "parent", "result", "retry", "session", "stage",
-        "tool", "unfinished",
-    )  # fmt: skip
+        "__dict__",
+        "args",
+        "kwargs",
+        "parent",
+        "result",
+        "retry",
+        "session",
+        "stage",
+        "tool",
+    )
     tool: Tool
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -51,12 +58,12 @@ class ToolCall:
     parent: "ToolCall | None"
     retry: int
     stage: int
-    cost: int
-    """What this call's attempts were charged, in trillionths of a dollar."""
-    unfinished: "Unfinished | None"
     result: Any
 
     # The rest have defaults on the class, so that a call pays only for what its layers set.
+    cost = 0
+    """What this call's attempts were charged, in trillionths of a dollar."""
+    unfinished: "Unfinished | None" = None
     bill: "Bill | None" = None
     answer: Any = NO_VALUE
     """The attempt's result while it is being checked, or the last item of a finished stream."""
@@ -233,8 +240,7 @@ def new_call(tool: Tool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ToolC
     call.kwargs = kwargs
     call.session = _current_session()
     call.parent = _current_call()
-    call.retry = call.cost = call.stage = 0
-    call.unfinished = None
+    call.retry = call.stage = 0
     return call
 
 

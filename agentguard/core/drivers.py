@@ -46,8 +46,8 @@ def _drive_function(tool: Tool) -> Callable[..., Any]:
         call = new_call(tool, args, kwargs)
         token = _set_call(call)
         try:
-            for _ in (steps := _enter(call)):
-                steps.throw(_suspended())
+            for _ in _enter(call):
+                raise _suspended()
             value = call.result
             call.result = None  # A copy of the context, as in a connection pool, keeps the call.
             return value
@@ -120,9 +120,11 @@ def _enter(call: ToolCall) -> Generator[Any, Any, None]:
     """Run the chain. As a generator it can be awaited, and also looped over, which is faster."""
     tool = call.tool
     tool.tally.calls += 1
-    chain = tool.chain if call.session is None and not AUDIENCE.present else tool.full_chain
     try:
-        call.result = yield from chain(call)  # type: ignore[misc]
+        if call.session is None and not AUDIENCE.present:
+            call.result = yield from tool.chain(call)  # type: ignore[misc]
+        else:
+            call.result = yield from tool.full_chain(call)  # type: ignore[misc]
     except BaseException as error:
         report_error(call, error)
         raise

@@ -1,5 +1,6 @@
 """Tells the four kinds of function apart, whatever the callable is dressed as."""
 
+import contextlib
 import dis
 import enum
 import functools
@@ -80,12 +81,14 @@ def _passes_through(wrapper: Any, wrapped: Any) -> bool:
 
     One that does anything else with the call, such as run it to its end, is a plain function.
     """
-    try:
-        closure = inspect.getclosurevars(wrapper)
-    except ValueError:  # It uses a variable that is not assigned yet.
-        return False
-    visible = {**closure.globals, **closure.nonlocals}
+    code = wrapper.__code__
+    visible = {name: wrapper.__globals__.get(name) for name in code.co_names}
+    for name, cell in zip(code.co_freevars, wrapper.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # The variable is not assigned yet.
+            visible[name] = cell.cell_contents
     names = {name for name, value in visible.items() if value is wrapped}
+    if not names:
+        return False
     steps = [
         "WRAPPED"
         if step.opname in ("LOAD_DEREF", "LOAD_GLOBAL") and step.argval in names

@@ -86,7 +86,8 @@ class Session:
 
     def bind(self, function: _Function) -> _Function:
         """Return `function` wrapped to run in this session, for use in a thread pool."""
-        if kind_of(function).is_stream:
+        kind = kind_of(function)
+        if kind.is_stream:
             raise ConfigurationError("bind the function that reads the stream, not the stream")
         if not self._entered:
             self._join(SESSION.get())
@@ -109,7 +110,7 @@ class Session:
             with inside():
                 return function(*args, **kwargs)
 
-        wrapper = bound_coroutine if kind_of(function).is_async else bound
+        wrapper = bound_coroutine if kind.is_async else bound
         return cast(_Function, functools.wraps(function)(wrapper))
 
     def __enter__(self) -> Self:

@@ -91,7 +91,8 @@ class CircuitBreaker(StatefulLayer):
 
     def wrap(self, inner: Handler, tool: Tool) -> Handler:
         placement = self.place(tool, per_tool=self in tool.policy_layers and self._is_unscoped)
-        counts_every_call = self.rules.failure_rate is not None
+        # A model's open stream can still fail after the call has returned.
+        always_records = self.rules.failure_rate is not None or tool.price.is_model_call
         patience = max(tool.attempt_limit + _MIN_PATIENCE, self.rules.recovery_timeout)
 
         async def run(call: ToolCall) -> Any:
@@ -105,7 +106,7 @@ class CircuitBreaker(StatefulLayer):
             except BaseException as error:
                 await _record(call, await placement.find(call), Ticket(generation), error)
                 raise
-            if state.failures > 0 or counts_every_call or call.unfinished is not None:
+            if state.failures > 0 or always_records:
                 await _record_success(call, await placement.find(call), Ticket(generation))
             return value
 

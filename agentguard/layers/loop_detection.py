@@ -64,7 +64,7 @@ class LoopDetector:
 _DEFAULT = LoopDetector()
 
 
-_Call: TypeAlias = tuple[tuple[str, str], Any, str]
+_Call: TypeAlias = tuple[str, Any, str]
 """Which tool of which instance, a likeness of the arguments, and the tool's name."""
 
 
@@ -127,8 +127,8 @@ class LoopGuard:
         is_comparable = not (tool.polled or tool.is_stream)
 
         async def watched(call: ToolCall, history: _History) -> Any:
-            instance = identity(call.arguments[receiver]) if receiver else ""
-            this_call = (tool.id, instance), _likeness(call.inputs), tool.name
+            whose = tool.id + identity(call.arguments[receiver]) if receiver else tool.id
+            this_call = whose, _likeness(call.inputs), tool.name
             if not tool.polled:
                 history.admit(this_call)
             call.loop_history = history

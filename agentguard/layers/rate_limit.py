@@ -12,7 +12,7 @@ from agentguard.core.call import ToolCall
 from agentguard.core.errors import ConfigurationError, RateLimitError
 from agentguard.core.events import emit
 from agentguard.core.layer import Handler
-from agentguard.core.locking import acquire, release
+from agentguard.core.locking import acquire_in_turn, release, try_acquire
 from agentguard.core.settings import Duration
 from agentguard.core.tool import Tool
 from agentguard.core.unfinished import run_then
@@ -90,7 +90,8 @@ class RateLimiter(StatefulLayer):
             if state is None or (queues and LINES):
                 return run_in_turn(call)
             try:
-                acquire()
+                if not try_acquire():
+                    acquire_in_turn()
                 wait = state.take(clock.now(), rates, _ONE_CALL)
             finally:
                 release()

@@ -7,7 +7,7 @@ from typing import Any
 from agentguard.algorithms.machine import FOREVER, Machine
 from agentguard.core import clock
 from agentguard.core.ids import unique_id
-from agentguard.core.locking import LOCK, acquire, after_fork, release
+from agentguard.core.locking import LOCK, acquire_in_turn, after_fork, release, try_acquire
 from agentguard.stores.base import Cell, Operation, Reply, Store
 
 _FIRST_SWEEP = 256
@@ -81,7 +81,8 @@ class _PinnedCell(Cell):
 
     def apply(self, operation: Operation[Reply], argument: Any = None) -> Reply:
         try:
-            acquire()
+            if not try_acquire():
+                acquire_in_turn()
             now = clock.wall() if self._on_calendar else clock.now()
             return operation(self.local, now, self.rules, argument)
         finally:
@@ -96,11 +97,14 @@ class _KeyedCell(Cell):
     store: MemoryStore
 
     def apply(self, operation: Operation[Reply], argument: Any = None) -> Reply:
-        with LOCK:
+        try:
+            acquire_in_turn()
             now = clock.wall() if self.machine.on_calendar else clock.now()
             state = self.store._state(self)
             reply = operation(state, now, self.rules, argument)
             self.store._touch(self, state, now)
+        finally:
+            release()
         return reply
 
 
@@ -110,7 +114,8 @@ class _KeyedGroup(Cell):
         self._cells = cells
 
     def apply(self, operation: Operation[Reply], argument: Any = None) -> Reply:
-        with LOCK:
+        try:
+            acquire_in_turn()
             now = clock.wall() if self.machine.on_calendar else clock.now()
             members = []
             for cell in self._cells:
@@ -121,6 +126,8 @@ class _KeyedGroup(Cell):
             reply = operation(members, now, None, argument)
             for cell, (state, _) in zip(self._cells, members, strict=True):
                 cell.store._touch(cell, state, now)
+        finally:
+            release()
         return reply
 
 

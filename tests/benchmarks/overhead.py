@@ -115,10 +115,11 @@ def cases(awesome):
         yield f"timeout, {kind}", goal, timer(ours, 500), timer(timeout(tool), 500)
 
 
-def loop_detection(rounds):
+def loop_detection(rounds, repeating):
     """Return what watching adds to a call with a small result, in microseconds."""
     numbers = iter(range(ENOUGH))
-    timer = time_sync(guard(lambda a, b: {"id": next(numbers), "status": "shipped"}), 2000)
+    tool = guard(lambda order: {"id": next(numbers), "status": "shipped"})
+    timer = time_sync(lambda: tool("A-1" if repeating else next(numbers)), 2000, ())
 
     def inside(detector):
         def one_round():
@@ -157,7 +158,8 @@ def main():
             rivals = [time_import(p, folder) for p in (sys.executable, options.awesome_python)]
             report("import agentguard", 2, *best_of(10, *rivals))
     print(f"a bare tool that suspends once: {best_of(20, time_async(suspending_add, 500))[0]:.2f}")
-    print(f"loop detection adds: {loop_detection(options.rounds):.2f}")
+    for name, repeating in (("a new call", False), ("a repeat with a new result", True)):
+        print(f"loop detection adds, to {name}: {loop_detection(options.rounds, repeating):.2f}")
 
 
 if __name__ == "__main__":
