@@ -1,6 +1,7 @@
 """Turns checked keywords into a tool's layers, in order."""
 
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from agentguard.core.body import body_handler
@@ -14,6 +15,7 @@ from agentguard.core.tool import Tool
 from agentguard.layers.budget import Spending
 from agentguard.layers.fallback import Fallback
 from agentguard.layers.loop_detection import LoopGuard
+from agentguard.layers.retry import Retry
 from agentguard.layers.timeout import Deadline, Timeout
 from agentguard.layers.validation import (
     CustomValidators,
@@ -23,6 +25,7 @@ from agentguard.layers.validation import (
     ValidateOutput,
 )
 
+_VALIDATION = (ValidateArguments, ValidateBySchema)
 _CONTRADICTIONS = (
     ("at_most_once", "cache", "a result that expires or is evicted would run the tool again"),
     ("at_most_once", "fallback", "the fallback would act after an attempt that may have acted"),
@@ -49,18 +52,27 @@ def assemble(tool: Tool, options: Mapping[str, Any]) -> None:
     layers = [layer for layer in _layers(tool, options) if layer]
     tool.result_checks = tuple(layer for layer in layers if isinstance(layer, ResultCheck))
     tool.chain = tool.full_chain = _compose(layers, tool)
-    # A call with no session and no listener skips the layers that serve only those. The user's
-    # own layers are promised a single `wrap`, so with any of them there is a single chain.
+    tool.after_error = None
+    # The user's own layers are promised a single `wrap`, so with any of them there is one chain.
     if not tool.listeners and not options.get("layers"):
-        is_metered = options.get("budget") or options.get("cost")
-        idle = (Announce, LoopGuard) if is_metered else (Announce, LoopGuard, Spending)
-        tool.chain = _compose([layer for layer in layers if not isinstance(layer, idle)], tool)
-        if (
-            options.get("cache")
-            and not options.get("custom_validators")
-            and not options.get("schema")
-        ):
-            tool.recall = options["cache"].shortcut(tool)
+        _add_short_chain(tool, layers, options)
+
+
+def _add_short_chain(tool: Tool, layers: list[Layer], options: Mapping[str, Any]) -> None:
+    """Compose what a successful call needs if it has no session and no listener."""
+    get = options.get
+    idle = {Announce, LoopGuard} | (set() if get("budget") or get("cost") else {Spending})
+    layers = [layer for layer in layers if type(layer) not in idle]
+    validation = [layer for layer in layers[:1] if isinstance(layer, _VALIDATION)]
+    match layers[len(validation) :]:
+        case [Retry() as retry, *rest] if retry.max_retries:
+            attempt = _compose(rest, tool)
+            tool.chain = _compose(validation, tool, attempt)
+            tool.after_error = functools.partial(retry.take_over, attempt)
+        case _:
+            tool.chain = _compose(layers, tool)
+    if get("cache") and not get("custom_validators") and not get("schema"):
+        tool.recall = options["cache"].shortcut(tool)
 
 
 def _layers(tool: Tool, options: Mapping[str, Any]) -> Iterator[Any]:
@@ -92,8 +104,8 @@ def _layers(tool: Tool, options: Mapping[str, Any]) -> Iterator[Any]:
     yield (get("timeout") or get("deadline")) and Timeout(get("timeout"))
 
 
-def _compose(layers: list[Layer], tool: Tool) -> Handler:
-    handler = item_handler(tool) if tool.is_stream else body_handler(tool)
+def _compose(layers: Sequence[Any], tool: Tool, inner: Handler | None = None) -> Handler:
+    handler = inner or (item_handler(tool) if tool.is_stream else body_handler(tool))
     for layer in reversed(layers):
         handler = layer.wrap(handler, tool)
         if not callable(handler):

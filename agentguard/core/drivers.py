@@ -118,13 +118,20 @@ def _drive_async_generator(tool: Tool) -> Callable[..., Any]:
 @types.coroutine
 def _enter(call: ToolCall) -> Generator[Any, Any, None]:
     """Run the chain. As a generator it can be awaited, and also looped over, which is faster."""
-    tool = call.tool
+    tool: Any = call.tool  # A type checker does not know that `yield from` takes a coroutine.
     tool.tally.calls += 1
     try:
-        if call.session is None and not AUDIENCE.present:
-            call.result = yield from tool.chain(call)  # type: ignore[misc]
-        else:
-            call.result = yield from tool.full_chain(call)  # type: ignore[misc]
+        if call.session is not None or AUDIENCE.present:
+            call.result = yield from tool.full_chain(call)
+            return
+        try:
+            call.result = yield from tool.chain(call)
+            return
+        except Exception as error:
+            retries = tool.after_error and (yield from tool.after_error(call, error))
+            if retries is None:
+                raise
+        call.result = yield from retries
     except BaseException as error:
         report_error(call, error)
         raise

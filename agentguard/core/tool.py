@@ -62,6 +62,8 @@ class Tool:
     chain: "Handler"
     """The layers for a call that has no session and no listener."""
     full_chain: "Handler"
+    after_error: "Callable[[ToolCall, Exception], Awaitable[Awaitable[Any] | None]] | None" = None
+    """Set if `chain` leaves out its retry layer, which then joins in only at the first error."""
 
     def __init__(
         self, function: Callable[..., Any], name: str | None = None, like: "Tool | None" = None

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import random
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
 from agentguard.core import http_errors, settings
@@ -67,12 +67,20 @@ class Retry:
             try:
                 return await inner(call)
             except Exception as error:
-                if not await self._may_retry(call, error):
+                if (retries := await self.take_over(inner, call, error)) is None:
                     raise
-                failure = error
-            return await self._retry(call, inner, failure)
+            return await retries
 
         return run if self.max_retries else inner
+
+    async def take_over(
+        self, inner: Handler, call: ToolCall, error: Exception
+    ) -> Awaitable[Any] | None:
+        """Return the further attempts after this first error, or None if there may be none.
+
+        Await them outside the `except` block, so that their errors are not chained to it.
+        """
+        return self._retry(call, inner, error) if await self._may_retry(call, error) else None
 
     async def _retry(self, call: ToolCall, inner: Handler, failure: Exception) -> Any:
         """Hand the first failure to tenacity, and make the further attempts that it asks for."""
