@@ -59,6 +59,10 @@ MISTAKES = {
     "must be a function": lambda: guard(custom_validators=["check"]),
     "what guard decorates": lambda: guard("search"),
     "by its own keyword": lambda: guard(layers=[CircuitBreaker()]),
+    "cannot have an id or a tenant": lambda: session("chat", transparent=True),
+    "per= of 'print' returned None": lambda: guard(
+        print, rate_limit=RateLimiter(calls_per_second=1, per=lambda call: None)
+    )(),
     "needs a rate": lambda: RateLimiter(burst=3),
     "needs a limit": lambda: Budget(),
     "at most 1": lambda: CircuitBreaker(failure_rate=50),

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import math
 import threading
 import uuid
 from datetime import UTC, datetime
@@ -297,3 +298,13 @@ def test_an_error_that_follows_a_timeout_in_the_tool_does_not_free_the_key(error
 
     attempt(pay)
     assert isinstance(attempt(pay), OutcomeUnknownError)
+
+
+def test_a_key_of_none_or_a_result_that_cannot_be_kept_is_a_mistake():
+    with pytest.raises(ConfigurationError, match="returned None"):
+        guard(lambda: 1, at_most_once=AtMostOnce(key=lambda call: None))()
+    once = AtMostOnce()
+    tool = guard(Script(OSError()).body, at_most_once=once)
+    attempt(tool, math.inf)
+    with pytest.raises(ConfigurationError, match="cannot be stored"):
+        once.resolve(attempt(tool, math.inf).key, result=iter([1]))

@@ -227,3 +227,11 @@ def test_a_session_object_cannot_be_used_to_slip_out_of_another():
         pass
     with session(budget=Budget(max_cost=0)), pytest.raises(ConfigurationError), first:
         pass
+
+
+def test_a_sessions_own_budget_is_read_and_reset_from_inside_an_inner_session():
+    budget, tool = Budget(max_cost=1), guard(lambda: 1, cost=1)
+    with session(budget=budget), session():
+        assert (ran(tool, 3), budget.usage.cost) == (1, 1)
+        budget.reset()
+        assert ran(tool, 3) == 1

@@ -26,6 +26,18 @@ class Point:
     x: object
 
 
+class Name(str):
+    pass
+
+
+class Money:
+    def __init__(self, cents):
+        self.cents = cents
+
+    def __eq__(self, other):
+        return self.cents == other.cents
+
+
 class Colour(enum.StrEnum):
     RED = "1"
 
@@ -39,6 +51,7 @@ def test_keys_are_typed_and_work_for_containers_and_models(single):
     def values():
         scalars = [1, True, 1.0, "1", b"1", None, Decimal(1), Colour.RED, date(2030, 1, 1)]
         containers = [[1], [True], (1,), {1}, {"a": 1}, {"a": "1"}, {1: "a"}, [[1], 2], [[1, 2]]]
+        scalars += [Name("1"), Money(1), Money(2)]
         ordered = [OrderedDict(a=1, b=2), OrderedDict(b=2, a=1)]
         ordered += [httpx.QueryParams("id=1&id=2"), httpx.QueryParams("id=1&id=3")]
         return [

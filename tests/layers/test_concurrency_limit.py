@@ -5,7 +5,8 @@ import asyncio
 import pytest
 
 from agentguard import ConcurrencyLimiter, ConcurrencyLimitError, ToolTimeoutError, guard
-from tests.support.kinds import KINDS, Gate, Script, attempt, in_background, together
+from agentguard.core.waiting import LINES
+from tests.support.kinds import KINDS, Gate, Script, attempt, in_background, together, until
 
 
 def test_sync_and_async_callers_share_one_limit(kind):
@@ -84,3 +85,15 @@ async def test_a_newcomer_does_not_take_a_freed_slot_from_a_waiter():
     await tool("newcomer")
     await waiter
     assert served == ["first", "waiter", "newcomer"]
+
+
+def test_reset_frees_the_slots_and_wakes_the_queue():
+    gate, limiter = Gate(), ConcurrencyLimiter(1, max_queued=1)
+    stuck = in_background(guard(gate.hold, concurrency_limit=limiter))
+    gate.wait_for()
+    waiter = in_background(guard(lambda: "ran", concurrency_limit=limiter))
+    until(lambda: LINES)
+    limiter.reset()
+    assert waiter.result() == "ran"
+    gate.open()
+    assert (stuck.result(), limiter.running) == ("done", 0)

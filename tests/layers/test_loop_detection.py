@@ -136,3 +136,8 @@ def test_leaves_alone_other_instances_and_one_object_that_changes(watched):
     poll = guard(lambda: job.done.add(len(job.done)) or job)
     assert ran_until_stopped((Host().ping,) for _ in range(9)) is None
     assert ran_until_stopped([(poll,)] * 9) is None
+
+
+def test_true_is_short_for_a_default_detector():
+    with session(loop_detector=True):
+        assert ran_until_stopped([(guard(lambda: "same"),)] * 9) == 3

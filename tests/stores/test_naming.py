@@ -67,3 +67,12 @@ def test_the_sync_and_async_forms_of_a_langchain_tool_are_one_tool(shared):
     tool = StructuredTool.from_function(lambda query: query, search_async, "search", "Search.")
     node = GuardedToolNode([tool], Policy(at_most_once=True))
     assert list(node.tools_by_name) == ["search"]
+
+
+def test_a_method_needs_a_business_key_in_a_shared_store(shared):
+    class Account:
+        @guard(at_most_once=True)
+        def close(self): ...
+
+    with pytest.raises(ConfigurationError, match="needs key="):
+        Account().close()

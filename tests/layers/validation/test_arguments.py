@@ -53,6 +53,16 @@ class Aliased(BaseModel):
     amount: float = Field(alias="Amount")
 
 
+class Unbounded(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=True)
+    limit: float
+
+
+class Node(typing.TypedDict):
+    size: int
+    next: "Node | None"
+
+
 class Closed(BaseModel):
     model_config = ConfigDict(extra="forbid")
     name: str
@@ -185,6 +195,10 @@ def test_repairs_what_has_one_reading(hint, sent, received):
         (typing.TextIO, io.StringIO()),
         (typing.LiteralString, "a"),
         (any, Client()),
+        (Unbounded, Unbounded(limit=math.inf)),
+        (Node, {"size": 1, "next": {"size": 2, "next": None}}),
+        (list[Speaks] | None, [Client()]),
+        (Iterable[Any], "text"),
         (Client, Client()),
         (list[Speaks], [Client()]),
         (Line, Line(sku="a")),
