@@ -1,5 +1,6 @@
 """What an integration needs when its framework decides things before it calls the tool."""
 
+import inspect
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
@@ -8,7 +9,7 @@ from agentguard.core.call import new_call
 from agentguard.core.errors import ValidationError
 from agentguard.core.events import report_error
 from agentguard.core.tool import Tool
-from agentguard.decorator import guarded
+from agentguard.decorator import tool_of
 from agentguard.layers.validation import ValidateBySchema
 
 
@@ -41,13 +42,12 @@ def approval_check(function: Callable[..., Any]) -> Callable[..., Awaitable[bool
     Nothing runs and nothing is issued. `check` raises `ValidationError` for bad arguments. This
     returns None for a function that never raises `ApprovalRequired` itself.
     """
-    if (record := guarded(function)) is None:
+    if (tool := tool_of(function)) is None:
         return None
-    tool = record.tool
     approval = tool.options.get("approval")
     if approval is None or approval.approver is not None:
         return None
-    receiver = () if function is record.wrapper else (function.__self__,)  # type: ignore[attr-defined]
+    receiver = (function.__self__,) if inspect.ismethod(function) else ()
 
     async def check(*args: Any, **kwargs: Any) -> bool:
         call = new_call(tool, (*receiver, *args), kwargs)

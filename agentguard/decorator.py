@@ -18,7 +18,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _RECORD = "__agentguard__"
 
 
-class Guarded(NamedTuple):
+class _Record(NamedTuple):
     """What a guarded function was made from."""
 
     wrapper: Callable[..., Any]
@@ -90,17 +90,17 @@ def ensure_guarded(
 
     `twin_of` is a guarded function whose state this one shares, as the async form of a sync tool.
     """
-    record = guarded(function)
+    tool = tool_of(function)
     own = check_options("guard", options)
     policy: Policy | None = own.pop("policy", None)
-    if record is None:
+    if tool is None:
         return cast(
             _Function, build(function, own, policy.options if policy else {}, twin=tool_of(twin_of))
         )
     if not own and policy is None:
         return function
-    inherited = {**(policy.options if policy else {}), **record.tool.inherited}
-    wrapper = build(record.tool.function, {**record.tool.own, **own}, inherited, like=record.tool)
+    inherited = {**(policy.options if policy else {}), **tool.inherited}
+    wrapper = build(tool.function, {**tool.own, **own}, inherited, like=tool)
     if inspect.ismethod(function):
         wrapper = types.MethodType(wrapper, function.__self__)
     return cast(_Function, wrapper)
@@ -108,16 +108,10 @@ def ensure_guarded(
 
 def tool_of(function: Any) -> Tool | None:
     """Return the facts about a function that `guard` made, or None for any other."""
-    record = guarded(function)
-    return None if record is None else record.tool
-
-
-def guarded(function: Any) -> Guarded | None:
-    """Return what `function` was made from, if `guard` made it."""
     target = function.__func__ if inspect.ismethod(function) else function
     record = getattr(target, _RECORD, None)
     # Another decorator's `wraps` copies the attribute, without being what it describes.
-    return record if isinstance(record, Guarded) and record.wrapper is target else None
+    return record.tool if isinstance(record, _Record) and record.wrapper is target else None
 
 
 def build(
@@ -143,7 +137,7 @@ def build(
     assemble(tool, options | {"fallback": _priced_fallbacks(options)})
     wrapper = DRIVERS[tool.kind](tool)
     _dress(wrapper, tool)
-    setattr(wrapper, _RECORD, Guarded(wrapper, tool))
+    setattr(wrapper, _RECORD, _Record(wrapper, tool))
     with LOCK:
         TOOLS.add(tool)
     for hook in tuple(ON_BUILD):
@@ -157,7 +151,7 @@ def _priced_fallbacks(options: Mapping[str, Any]) -> list[Callable[..., Any]]:
     metering = {keyword: options.get(keyword) for keyword in ("name", "cost", "budget")}
     return [
         build(other, metering, {})
-        if price and not guarded(other) and price.covers(other)
+        if price and not tool_of(other) and price.covers(other)
         else other
         for other in options.get("fallback") or ()
     ]

@@ -10,7 +10,7 @@ from typing import Any
 from agentguard.agent import schemas
 from agentguard.core.errors import ConfigurationError
 from agentguard.core.outcomes import CarriedStopIteration
-from agentguard.decorator import guarded
+from agentguard.decorator import tool_of
 from agentguard.layers.validation.problems import missing, unexpected, validation_error
 
 MAX_ITEMS = 10_000
@@ -23,11 +23,11 @@ class Entry:
     """A guarded function, as a model sees it."""
 
     def __init__(self, function: Callable[..., Any], description: str | None) -> None:
-        record = guarded(function)
-        assert record is not None
-        options = record.tool.options
+        tool = tool_of(function)
+        assert tool is not None
+        options = tool.options
         self.function = function
-        self.tool = tool = record.tool
+        self.tool = tool
         self._description = description
         self._schema = options.get("schema")
         # What a partial has bound is the program's choice: a tenant, say, or a key.

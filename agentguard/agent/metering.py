@@ -16,7 +16,7 @@ from agentguard.core.pricing import FREE, Price, Quote
 from agentguard.core.session import Session
 from agentguard.core.tool import Tool
 from agentguard.core.usage import Amounts
-from agentguard.decorator import ensure_guarded, guarded
+from agentguard.decorator import ensure_guarded, tool_of
 from agentguard.llm import LLMCost, ModelRequest
 from agentguard.llm.prices import NO_CHARGE, Tariff
 from agentguard.sessions import current_session, session
@@ -39,7 +39,8 @@ def metered(model: Model) -> Callable[[list[Message], Schemas], Awaitable[ModelR
     """Return a function that asks the model. It suspends only if the model is async."""
     settings.callback("the model", model, 2)
     function = counted(model)
-    tool = guarded(function).tool  # type: ignore[union-attr]
+    tool = tool_of(function)
+    assert tool is not None
     price = tool.price if isinstance(tool.price, _Counting) else None
     if tool.is_stream:
         raise ConfigurationError(f"the model '{tool.name}' must return one reply, not a stream")
@@ -67,7 +68,7 @@ def as_reply(reply: Any) -> ModelReply:
 
 def counted(model: Model) -> Model:
     """Return the model inside a guard that counts its requests."""
-    tool = record.tool if (record := guarded(model)) else None
+    tool = tool_of(model)
     options = tool.options if tool else {}
     changes: dict[str, Any] = {}
     if options.get("fallback"):  # A fallback runs bare, so each needs a guard of its own.

@@ -14,7 +14,7 @@ from agentguard.core.kinds import kind_of
 from agentguard.core.layer import Handler
 from agentguard.core.locking import LOCK
 from agentguard.core.tool import ON_BUILD, TOOLS, Tool
-from agentguard.decorator import guarded
+from agentguard.decorator import tool_of
 from agentguard.policy import Options, check_options
 from agentguard.testing.isolation import empty_cache
 
@@ -23,8 +23,8 @@ def find_tool(function: Any) -> Tool:
     """Return the guarded tool that `function` is, or that it wraps."""
     target = function
     while target is not None:
-        if record := guarded(target):
-            return record.tool
+        if tool := tool_of(target):
+            return tool
         target = target.func if isinstance(target, functools.partial) else _wrapped(target)
     name = getattr(function, "__name__", type(function).__name__)
     raise ConfigurationError(f"'{name}' is not a guarded tool; pass what `guard` returned")
