@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from agentguard.arguments import ValidationResult
 from agentguard.configuration import configure
 from agentguard.core.call import ToolCall, current_call
 from agentguard.core.events import Event
@@ -36,7 +37,7 @@ from agentguard.core.types import (
 )
 from agentguard.core.usage import Usage
 from agentguard.core.waiting import sleep
-from agentguard.decorator import ensure_guarded, guard, tool_of
+from agentguard.guard import ensure_guarded, guard, tool_of
 from agentguard.layers.approval import Approval
 from agentguard.layers.at_most_once import AtMostOnce
 from agentguard.layers.budget import Budget
@@ -46,7 +47,6 @@ from agentguard.layers.concurrency_limit import ConcurrencyLimiter
 from agentguard.layers.loop_detection import LoopDetector
 from agentguard.layers.rate_limit import RateLimiter
 from agentguard.layers.retry import Retry
-from agentguard.layers.validation import ValidationResult
 from agentguard.policy import Policy
 from agentguard.sessions import current_session, session
 
@@ -60,21 +60,21 @@ _LAZY = {
     "RunResult": "agentguard.agent",
     "run_agent": "agentguard.agent",
     "arun_agent": "agentguard.agent",
-    "LLMCost": "agentguard.llm",
-    "ModelRequest": "agentguard.llm",
-    "TokenUsage": "agentguard.llm",
+    "LLMCost": "agentguard.spend",
+    "ModelRequest": "agentguard.spend",
+    "TokenUsage": "agentguard.spend",
     "stats": "agentguard.observability.stats",
-    "HallucinationResult": "agentguard.layers.verification",
-    "ResponseVerifier": "agentguard.layers.verification",
+    "HallucinationResult": "agentguard.verification",
+    "ResponseVerifier": "agentguard.verification",
 }
 
 if TYPE_CHECKING:
     from agentguard.adapting import approval_check, argument_checker
     from agentguard.agent import Observation, RunResult, Toolbox, arun_agent, run_agent
-    from agentguard.layers.verification import HallucinationResult, ResponseVerifier
-    from agentguard.llm import LLMCost, ModelRequest, TokenUsage
     from agentguard.observability.recorder import Recorder
     from agentguard.observability.stats import stats
+    from agentguard.spend import LLMCost, ModelRequest, TokenUsage
+    from agentguard.verification import HallucinationResult, ResponseVerifier
 else:
 
     def __getattr__(name: str) -> object:

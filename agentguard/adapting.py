@@ -5,12 +5,12 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from agentguard.agent.reading import read_arguments
+from agentguard.arguments import ValidateBySchema
 from agentguard.core.call import new_call
-from agentguard.core.errors import ValidationError
 from agentguard.core.events import report_error
 from agentguard.core.tool import Tool
-from agentguard.decorator import tool_of
-from agentguard.layers.validation import ValidateBySchema
+from agentguard.errors import ValidationError
+from agentguard.guard import tool_of
 
 
 def argument_checker(name: str, schema: Mapping[str, Any]) -> Callable[[Any], dict[str, Any]]:

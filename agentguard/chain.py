@@ -4,26 +4,26 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from agentguard.core.body import body_handler
-from agentguard.core.callbacks import require_callable_from
-from agentguard.core.errors import ConfigurationError
-from agentguard.core.events import Announce
-from agentguard.core.layer import Handler, Layer, ResultCheck
-from agentguard.core.pricing import FREE
-from agentguard.core.streams import Pump, item_handler
-from agentguard.core.tool import Tool
-from agentguard.layers.budget import Spending
-from agentguard.layers.fallback import Fallback
-from agentguard.layers.loop_detection import LoopGuard
-from agentguard.layers.retry import Retry
-from agentguard.layers.timeout import Deadline, Timeout
-from agentguard.layers.validation import (
+from agentguard.arguments import (
     CustomValidators,
     OutputValidators,
     ValidateArguments,
     ValidateBySchema,
     ValidateOutput,
 )
+from agentguard.core.body import body_handler
+from agentguard.core.callbacks import require_callable_from
+from agentguard.core.events import Announce
+from agentguard.core.layer import Handler, Layer, ResultCheck
+from agentguard.core.pricing import FREE
+from agentguard.core.streams import Pump, item_handler
+from agentguard.core.tool import Tool
+from agentguard.errors import ConfigurationError
+from agentguard.layers.budget import Spending
+from agentguard.layers.fallback import Fallback
+from agentguard.layers.loop_detection import LoopGuard
+from agentguard.layers.retry import Retry
+from agentguard.layers.timeout import Deadline, Timeout
 
 _VALIDATION = (ValidateArguments, ValidateBySchema)
 _CONTRADICTIONS = (

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypedDict, Unpack
 
 from agentguard.core import settings
 from agentguard.core.call import ToolCall
-from agentguard.core.errors import ConfigurationError
 from agentguard.core.events import Listener, check_listeners
 from agentguard.core.layer import Layer
 from agentguard.core.pricing import Price
 from agentguard.core.settings import Duration
+from agentguard.errors import ConfigurationError
 from agentguard.layers.approval import Approval
 from agentguard.layers.at_most_once import AtMostOnce
 from agentguard.layers.budget import Budget
@@ -22,7 +22,7 @@ from agentguard.layers.rate_limit import RateLimiter
 from agentguard.layers.retry import Retry
 
 if TYPE_CHECKING:
-    from agentguard.layers.verification import ResponseVerifier
+    from agentguard.verification import ResponseVerifier
 
 
 class Options(TypedDict, total=False):
@@ -132,7 +132,7 @@ def _callback(arity: int | None) -> Callable[[str, Any], Any]:
 
 
 def _verifier(name: str, value: Any) -> Any:
-    from agentguard.layers.verification import ResponseVerifier
+    from agentguard.verification import ResponseVerifier
 
     return _instance(ResponseVerifier, switch=True)(name, value)
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from agentguard.core import settings
 from agentguard.core.context import SESSION
-from agentguard.core.errors import ConfigurationError
 from agentguard.core.session import Session
 from agentguard.core.usage import Usage
+from agentguard.errors import ConfigurationError
 from agentguard.layers.budget import Budget, usage_of
 from agentguard.layers.loop_detection import LoopDetector
 from agentguard.policy import check_budgets

@@ -8,18 +8,18 @@ from typing import Any
 import pydantic
 from pydantic_core import PydanticOmit
 
+from agentguard._support.kinds import kind_of
 from agentguard.agent.bridges import perform
 from agentguard.agent.reading import read_value, unfenced
 from agentguard.agent.schemas import schema_of
+from agentguard.arguments.hints import hint_check
+from agentguard.arguments.literals import UNREADABLE
+from agentguard.arguments.problems import validation_error
+from agentguard.arguments.validators import run_validator
 from agentguard.core import settings
 from agentguard.core.call import new_call
-from agentguard.core.errors import ConfigurationError, ModelRetry, ValidationError
-from agentguard.core.kinds import kind_of
 from agentguard.core.tool import Tool
-from agentguard.layers.validation.hints import hint_check
-from agentguard.layers.validation.literals import UNREADABLE
-from agentguard.layers.validation.problems import validation_error
-from agentguard.layers.validation.validators import run_validator
+from agentguard.errors import ConfigurationError, ModelRetry, ValidationError
 
 _NAME = "final answer"
 

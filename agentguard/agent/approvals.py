@@ -8,7 +8,7 @@ from agentguard.agent.observation import Observation
 from agentguard.agent.replies import ToolRequest
 from agentguard.agent.transcript import Message, tool_message
 from agentguard.core import settings
-from agentguard.core.errors import ApprovalDeniedError, ApprovalRequired
+from agentguard.errors import ApprovalDeniedError, ApprovalRequired
 
 
 @dataclass

@@ -9,8 +9,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from agentguard._support.locking import LOCK, after_fork
 from agentguard.core.drivers import run_sync
-from agentguard.core.locking import LOCK, after_fork
 
 _Result = TypeVar("_Result")
 Work = Callable[[], Awaitable[_Result]]

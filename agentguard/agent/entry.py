@@ -8,10 +8,10 @@ from inspect import Parameter
 from typing import Any
 
 from agentguard.agent import schemas
-from agentguard.core.errors import ConfigurationError
+from agentguard.arguments.problems import missing, unexpected, validation_error
 from agentguard.core.outcomes import CarriedStopIteration
-from agentguard.decorator import tool_of
-from agentguard.layers.validation.problems import missing, unexpected, validation_error
+from agentguard.errors import ConfigurationError
+from agentguard.guard import tool_of
 
 MAX_ITEMS = 10_000
 """How many items of a stream are collected."""

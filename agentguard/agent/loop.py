@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypedDict, TypeVar, Unpack, overload
 
+from agentguard._support.kinds import kind_of
 from agentguard.agent import transcript
 from agentguard.agent.answers import Answers
 from agentguard.agent.approvals import Progress
@@ -16,16 +17,15 @@ from agentguard.agent.transcript import Message
 from agentguard.core import settings
 from agentguard.core.call import ToolCall
 from agentguard.core.drivers import run_sync
-from agentguard.core.errors import (
+from agentguard.core.events import emit
+from agentguard.core.usage import Usage
+from agentguard.errors import (
     AgentGuardError,
     BudgetExceededError,
     ConfigurationError,
     ModelRetry,
     UnexpectedModelBehavior,
 )
-from agentguard.core.events import emit
-from agentguard.core.kinds import kind_of
-from agentguard.core.usage import Usage
 from agentguard.layers.budget import Budget
 
 _Output = TypeVar("_Output")

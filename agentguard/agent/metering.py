@@ -9,17 +9,17 @@ from agentguard.agent.replies import ModelReply
 from agentguard.agent.transcript import Message
 from agentguard.core import settings
 from agentguard.core.call import NO_VALUE, ToolCall
-from agentguard.core.errors import BudgetExceededError, ConfigurationError
 from agentguard.core.events import emit
 from agentguard.core.layer import Handler
 from agentguard.core.pricing import FREE, Price, Quote
 from agentguard.core.session import Session
 from agentguard.core.tool import Tool
 from agentguard.core.usage import Amounts
-from agentguard.decorator import ensure_guarded, tool_of
-from agentguard.llm import LLMCost, ModelRequest
-from agentguard.llm.prices import NO_CHARGE, Tariff
+from agentguard.errors import BudgetExceededError, ConfigurationError
+from agentguard.guard import ensure_guarded, tool_of
 from agentguard.sessions import current_session, session
+from agentguard.spend import LLMCost, ModelRequest
+from agentguard.spend.prices import NO_CHARGE, Tariff
 
 Schemas: TypeAlias = list[dict[str, Any]]
 Model: TypeAlias = Callable[[list[Message], Schemas], Any]

@@ -4,10 +4,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from agentguard.core.errors import ValidationError
-from agentguard.layers.validation.literals import UNREADABLE, read_literal
-from agentguard.layers.validation.problems import type_name
-from agentguard.layers.validation.repair import MAX_DEPTH
+from agentguard.arguments.literals import UNREADABLE, read_literal
+from agentguard.arguments.problems import type_name
+from agentguard.arguments.repair import MAX_DEPTH
+from agentguard.errors import ValidationError
 
 MAX_TEXT_LENGTH = 1_000_000
 CUT_OFF = "the text of the arguments was cut off; send the whole call again, shorter if need be"

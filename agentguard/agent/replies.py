@@ -9,7 +9,7 @@ from agentguard.agent.schemas import Form
 from agentguard.core import settings
 
 if TYPE_CHECKING:
-    from agentguard.llm import TokenUsage
+    from agentguard.spend import TokenUsage
 
 _OUT_OF_ROOM = ("length", "max_tokens", "model_context_window_exceeded")
 

@@ -12,9 +12,9 @@ from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import PydanticOmit
 
-from agentguard.core.errors import ConfigurationError
-from agentguard.layers.validation.hints import CONFIG, hint_check
-from agentguard.layers.validation.rewrites import digestible
+from agentguard.arguments.hints import CONFIG, hint_check
+from agentguard.arguments.rewrites import digestible
+from agentguard.errors import ConfigurationError
 
 Form: TypeAlias = Literal["openai", "openai-responses", "anthropic", "mcp"]
 

@@ -9,6 +9,8 @@ from typing import Any, TypeVar, Unpack
 
 from cachetools import LRUCache
 
+from agentguard._support.locking import LOCK
+from agentguard._support.redaction import printable
 from agentguard.agent.approvals import PendingApprovals, Progress
 from agentguard.agent.bridges import perform, side_by_side
 from agentguard.agent.entry import MAX_ITEMS, Entry
@@ -18,19 +20,17 @@ from agentguard.agent.replies import ToolRequest, read_reply, result_messages
 from agentguard.agent.schemas import FORMS, Form, api_name, in_form
 from agentguard.core import settings
 from agentguard.core.drivers import run_sync
-from agentguard.core.errors import (
+from agentguard.core.events import emit
+from agentguard.core.origin import called_by_model
+from agentguard.core.outcomes import feedback_for, original, signal_in
+from agentguard.errors import (
     AgentGuardError,
     ApprovalRequired,
     ConfigurationError,
     UnknownToolError,
     ValidationError,
 )
-from agentguard.core.events import emit
-from agentguard.core.locking import LOCK
-from agentguard.core.origin import called_by_model
-from agentguard.core.outcomes import feedback_for, original, signal_in
-from agentguard.core.redaction import printable
-from agentguard.decorator import ensure_guarded
+from agentguard.guard import ensure_guarded
 from agentguard.policy import Options, Policy
 from agentguard.sessions import current_session
 

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
+from agentguard._support.ids import unique_id
 from agentguard.agent.observation import Observation, render
 from agentguard.agent.replies import ModelReply, ToolRequest, read_reply, text_of
 from agentguard.core import settings
-from agentguard.core.ids import unique_id
 
 Message: TypeAlias = dict[str, Any]
 

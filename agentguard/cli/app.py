@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import typer
 
+from agentguard._support.redaction import printable, redact_secrets
 from agentguard.cli import store, traces
 from agentguard.cli.terminal import CommandError
-from agentguard.core.errors import ConfigurationError, StoreUnavailableError
-from agentguard.core.redaction import printable, redact_secrets
+from agentguard.errors import ConfigurationError, StoreUnavailableError
 from agentguard.observability.trace_format import TraceError
 
 app = typer.Typer(

@@ -9,8 +9,8 @@ from typing import Any
 
 import jinja2
 
+from agentguard._support.redaction import printable
 from agentguard.cli import formats
-from agentguard.core.redaction import printable
 from agentguard.core.usage import PICOS_PER_DOLLAR
 from agentguard.observability.endings import BY_FALLBACK, SUCCEEDED
 from agentguard.observability.summaries import (

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from agentguard.core.redaction import printable
+from agentguard._support.redaction import printable
 
 AsJson = Annotated[bool, typer.Option("--json", help="Write JSON instead.")]
 

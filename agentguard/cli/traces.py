@@ -13,10 +13,10 @@ from typing import Annotated, Any
 
 import typer
 
+from agentguard._support.redaction import printable
 from agentguard.cli import formats
 from agentguard.cli.formats import counted, money, span
 from agentguard.cli.terminal import AsJson, CommandError, say, write_json, write_table
-from agentguard.core.redaction import printable
 from agentguard.observability.summaries import summarise_sessions, summarise_tools, timeline
 from agentguard.observability.trace import Trace, open_trace
 

@@ -4,13 +4,13 @@ import inspect
 from types import AsyncGeneratorType, GeneratorType
 from typing import Any
 
+from agentguard._support.kinds import discard, is_awaitable, kind_of
 from agentguard.core.call import RAISED, RAISED_WITHOUT_ACTING, STARTED, ToolCall
-from agentguard.core.errors import ConfigurationError
 from agentguard.core.fingerprint import SCALARS
-from agentguard.core.kinds import discard, is_awaitable, kind_of
 from agentguard.core.layer import Handler
 from agentguard.core.outcomes import CarriedStopIteration, classify
 from agentguard.core.tool import Tool
+from agentguard.errors import ConfigurationError
 
 _STREAMS = (GeneratorType, AsyncGeneratorType)
 _PLAIN_VALUES = SCALARS | {dict, list, tuple}

@@ -4,13 +4,13 @@ import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Final
 
+from agentguard._support.ids import unique_id
+from agentguard._support.locking import LOCK
 from agentguard.core import clock
 from agentguard.core.context import CALL, SESSION
-from agentguard.core.errors import AgentGuardError, ToolTimeoutError
-from agentguard.core.ids import unique_id
-from agentguard.core.locking import LOCK
 from agentguard.core.session import Session
 from agentguard.core.tool import Tool
+from agentguard.errors import AgentGuardError, ToolTimeoutError
 
 if TYPE_CHECKING:
     from agentguard.core.pricing import Bill

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
+from agentguard._support.frameworks import is_control_flow
+from agentguard._support.kinds import Kind, discard, is_awaitable, kind_of
 from agentguard.core.call import ToolCall
-from agentguard.core.errors import AgentGuardError, ConfigurationError
-from agentguard.core.frameworks import is_control_flow
-from agentguard.core.kinds import Kind, discard, is_awaitable, kind_of
 from agentguard.core.tool import Tool
+from agentguard.errors import AgentGuardError, ConfigurationError
 
 
 def require_callable_from(tool: Tool, role: str, *callbacks: Any) -> None:

@@ -4,15 +4,15 @@ import types
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from typing import Any, TypeVar
 
+from agentguard._support.kinds import Kind
 from agentguard.core.call import NO_VALUE, ToolCall, new_call
 from agentguard.core.context import CALL
-from agentguard.core.errors import ConfigurationError
 from agentguard.core.events import AUDIENCE, report_error
-from agentguard.core.kinds import Kind
 from agentguard.core.outcomes import CarriedStopIteration, original
 from agentguard.core.streams import CLOSE, NEXT, Item, Resume
 from agentguard.core.tool import Tool
 from agentguard.core.tracebacks import hide_chain
+from agentguard.errors import ConfigurationError
 
 _Result = TypeVar("_Result")
 _set_call, _reset_call = CALL.set, CALL.reset

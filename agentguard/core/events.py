@@ -5,15 +5,16 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from agentguard.core import clock, log, settings
+from agentguard._support import log
+from agentguard._support.kinds import Kind, kind_of
+from agentguard._support.locking import LOCK
+from agentguard._support.redaction import describe_error
+from agentguard.core import clock, settings
 from agentguard.core.call import ToolCall
-from agentguard.core.errors import AgentGuardError, ConfigurationError
-from agentguard.core.kinds import Kind, kind_of
 from agentguard.core.layer import Handler
-from agentguard.core.locking import LOCK
 from agentguard.core.outcomes import Outcome, ending_of, original
-from agentguard.core.redaction import describe_error
 from agentguard.core.tool import Tool
+from agentguard.errors import AgentGuardError, ConfigurationError
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,11 +12,11 @@ from decimal import Decimal
 from inspect import Parameter
 from typing import Any
 
+from agentguard._support.frameworks import lineage
+from agentguard._support.ids import unique_id
+from agentguard._support.locking import LOCK
 from agentguard.core.call import ToolCall
-from agentguard.core.errors import ConfigurationError
-from agentguard.core.frameworks import lineage
-from agentguard.core.ids import unique_id
-from agentguard.core.locking import LOCK
+from agentguard.errors import ConfigurationError
 
 SCALARS: frozenset[type] = frozenset({str, int, float, bool, bytes, type(None)})
 _TOLD_BY_REPR = frozenset(

@@ -6,8 +6,8 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
+from agentguard._support.frameworks import lineage
 from agentguard.core import clock
-from agentguard.core.frameworks import lineage
 
 _CONNECT_TIMEOUTS = frozenset(
     {

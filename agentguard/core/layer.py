@@ -3,9 +3,9 @@
 from collections.abc import Awaitable, Callable
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
+from agentguard._support.frameworks import is_control_value
 from agentguard.core import clock
 from agentguard.core.call import ToolCall
-from agentguard.core.frameworks import is_control_value
 from agentguard.core.tool import Tool
 
 Handler: TypeAlias = Callable[[ToolCall], Awaitable[Any]]

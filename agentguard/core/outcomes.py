@@ -3,9 +3,11 @@
 import enum
 from typing import NamedTuple, TypeGuard
 
-from agentguard.core import frameworks, http_errors
+from agentguard._support import frameworks
+from agentguard._support.redaction import describe_error
+from agentguard.core import http_errors
 from agentguard.core.call import STARTED, ToolCall
-from agentguard.core.errors import (
+from agentguard.errors import (
     AgentGuardError,
     AnomalousResponseError,
     ApprovalRequired,
@@ -18,7 +20,6 @@ from agentguard.core.errors import (
     UnexpectedModelBehavior,
     ValidationError,
 )
-from agentguard.core.redaction import describe_error
 
 
 class Outcome(enum.Enum):

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from agentguard.core import settings
 from agentguard.core.call import NO_VALUE, WAITING, ToolCall
 from agentguard.core.callbacks import consult
-from agentguard.core.errors import ConfigurationError
 from agentguard.core.layer import Layer
 from agentguard.core.usage import Amounts, to_picos
+from agentguard.errors import ConfigurationError
 
 
 class Quote(NamedTuple):

@@ -6,11 +6,11 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any, Self, TypeVar, cast
 
+from agentguard._support.ids import unique_id
+from agentguard._support.kinds import kind_of
 from agentguard.core.context import CALL, SESSION
-from agentguard.core.errors import ConfigurationError
-from agentguard.core.ids import unique_id
-from agentguard.core.kinds import kind_of
 from agentguard.core.usage import Usage
+from agentguard.errors import ConfigurationError
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

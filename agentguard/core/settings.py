@@ -9,8 +9,8 @@ from datetime import timedelta
 from decimal import Decimal
 from typing import Any, TypeAlias, TypeVar, cast
 
-from agentguard.core.errors import ConfigurationError
-from agentguard.core.kinds import signature_of
+from agentguard._support.kinds import signature_of
+from agentguard.errors import ConfigurationError
 
 Duration: TypeAlias = float | timedelta
 _Function = TypeVar("_Function", bound=Callable[..., Any])

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from agentguard.core.body import note_raised
 from agentguard.core.call import NO_VALUE, STARTED, ToolCall
-from agentguard.core.errors import ToolTimeoutError
 from agentguard.core.layer import Handler
 from agentguard.core.tool import Tool
 from agentguard.core.unfinished import when_finished
+from agentguard.errors import ToolTimeoutError
 
 
 class Resume(NamedTuple):

@@ -8,9 +8,9 @@ from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from agentguard.core.ids import unique_id
-from agentguard.core.kinds import kind_of
-from agentguard.core.parameters import Parameters
+from agentguard._support.ids import unique_id
+from agentguard._support.kinds import kind_of
+from agentguard._support.parameters import Parameters
 
 if TYPE_CHECKING:
     from agentguard.core.call import ToolCall

@@ -3,7 +3,7 @@
 import os
 from types import TracebackType
 
-from agentguard.core.errors import AgentGuardError, ConfigurationError
+from agentguard.errors import AgentGuardError, ConfigurationError
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 

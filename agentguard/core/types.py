@@ -1,6 +1,6 @@
 """The errors' public import path."""
 
-from agentguard.core.errors import (
+from agentguard.errors import (
     AgentGuardError,
     AnomalousResponseError,
     ApprovalDeniedError,

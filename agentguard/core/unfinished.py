@@ -3,9 +3,9 @@
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias
 
+from agentguard._support.locking import LOCK
 from agentguard.core.call import ToolCall
 from agentguard.core.layer import Handler
-from agentguard.core.locking import LOCK
 
 Sequel: TypeAlias = Callable[[Any, BaseException | None], Awaitable[None]]
 

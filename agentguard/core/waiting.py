@@ -6,9 +6,9 @@ import threading
 from collections.abc import Callable
 from typing import Self
 
+from agentguard._support.locking import LOCK, after_fork
 from agentguard.core import clock
 from agentguard.core.call import ToolCall
-from agentguard.core.locking import LOCK, after_fork
 
 _LONGEST_WAIT = 86_400.0  # A lock takes no huge timeout, and every waiter looks again anyway.
 

@@ -6,20 +6,20 @@ from collections.abc import Awaitable, Callable
 from decimal import Decimal
 from typing import Any
 
+from agentguard._support.frameworks import is_control_flow, is_pause, is_pause_value
 from agentguard.algorithms.grants import Grants
 from agentguard.algorithms.machine import DAY
 from agentguard.core import settings
 from agentguard.core.call import ToolCall
 from agentguard.core.callbacks import consult, invoke, require_callable_from
-from agentguard.core.errors import ApprovalDeniedError, ApprovalRequired, ConfigurationError
 from agentguard.core.events import emit
 from agentguard.core.fingerprint import SCALARS, Speller, digest, identity
-from agentguard.core.frameworks import is_control_flow, is_pause, is_pause_value
 from agentguard.core.layer import Handler
 from agentguard.core.outcomes import calls_for_fallback
 from agentguard.core.session import key_part
 from agentguard.core.settings import Duration
 from agentguard.core.tool import Tool
+from agentguard.errors import ApprovalDeniedError, ApprovalRequired, ConfigurationError
 from agentguard.stores.base import Cell
 from agentguard.stores.placement import Placement, StatefulLayer
 

@@ -6,22 +6,22 @@ import re
 from collections.abc import Callable
 from typing import Any, Concatenate, Generic, ParamSpec
 
+from agentguard._support.frameworks import is_control_value, is_pause_value
+from agentguard._support.locking import LOCK
 from agentguard.algorithms import claim
 from agentguard.algorithms.claim import Bid, Claim, Ending, Standing
 from agentguard.algorithms.machine import DAY, Holder
 from agentguard.core import settings
 from agentguard.core.call import NO_VALUE, ToolCall, new_call
 from agentguard.core.callbacks import consult, require_callable_from
-from agentguard.core.errors import ConfigurationError, OutcomeUnknownError, ValidationError
 from agentguard.core.events import emit
 from agentguard.core.fingerprint import Speller, digest, identity
-from agentguard.core.frameworks import is_control_value, is_pause_value
 from agentguard.core.layer import Handler
-from agentguard.core.locking import LOCK
 from agentguard.core.settings import Duration
 from agentguard.core.tool import Tool
 from agentguard.core.unfinished import run_then
 from agentguard.core.waiting import Place, wake_first
+from agentguard.errors import ConfigurationError, OutcomeUnknownError, ValidationError
 from agentguard.stores.base import Cell
 from agentguard.stores.placement import LAYERS, Per, Placement, StatefulLayer, find_anonymous_store
 

@@ -8,23 +8,23 @@ from typing import Any
 
 from cachetools import FIFOCache
 
+from agentguard._support.copies import is_immutable, private_copy
+from agentguard._support.frameworks import is_control_value
+from agentguard._support.ids import unique_id
+from agentguard._support.locking import LOCK
 from agentguard.core import clock, settings
 from agentguard.core.call import NO_VALUE, ToolCall, new_call
 from agentguard.core.callbacks import consult, require_callable_from
 from agentguard.core.context import SESSION
-from agentguard.core.copies import is_immutable, private_copy
 from agentguard.core.drivers import run_sync
-from agentguard.core.errors import ConfigurationError, ValidationError
 from agentguard.core.events import AUDIENCE, emit
 from agentguard.core.fingerprint import SCALARS, Speller, digest, identity
-from agentguard.core.frameworks import is_control_value
-from agentguard.core.ids import unique_id
 from agentguard.core.layer import Handler
-from agentguard.core.locking import LOCK
 from agentguard.core.outcomes import Outcome, classify
 from agentguard.core.settings import Duration
 from agentguard.core.tool import Tool
 from agentguard.core.waiting import Place
+from agentguard.errors import ConfigurationError, ValidationError
 from agentguard.stores.placement import Per, check_per, scope_key, session_of
 
 _SPELLER = Speller("the cache")

@@ -8,7 +8,6 @@ from agentguard.algorithms import circuit
 from agentguard.algorithms.circuit import CLOSED, Circuit, CircuitRules, ProbeTerms, Result, Ticket
 from agentguard.core import settings
 from agentguard.core.call import ToolCall
-from agentguard.core.errors import CircuitOpenError, ConfigurationError
 from agentguard.core.events import emit
 from agentguard.core.layer import Handler
 from agentguard.core.outcomes import is_failure
@@ -16,6 +15,7 @@ from agentguard.core.settings import Duration
 from agentguard.core.tool import Tool
 from agentguard.core.unfinished import when_finished
 from agentguard.core.waiting import round_up
+from agentguard.errors import CircuitOpenError, ConfigurationError
 from agentguard.stores.base import Cell
 from agentguard.stores.placement import Per, StatefulLayer
 

@@ -2,16 +2,16 @@
 
 from typing import Any
 
+from agentguard._support.ids import unique_id
 from agentguard.algorithms.machine import Holder
 from agentguard.algorithms.slots import Slots
 from agentguard.core import settings
 from agentguard.core.call import ToolCall
-from agentguard.core.errors import ConcurrencyLimitError
-from agentguard.core.ids import unique_id
 from agentguard.core.layer import Handler
 from agentguard.core.tool import Tool
 from agentguard.core.unfinished import run_then
 from agentguard.core.waiting import LINES, Place, wake_first
+from agentguard.errors import ConcurrencyLimitError
 from agentguard.stores.base import Cell
 from agentguard.stores.placement import Per, StatefulLayer
 

@@ -5,16 +5,16 @@ from collections.abc import Callable, Sequence
 from inspect import Parameter
 from typing import Any
 
+from agentguard._support.redaction import describe_error
 from agentguard.core.body import body_handler
 from agentguard.core.call import RAISED, ToolCall, new_call
 from agentguard.core.context import CALL
-from agentguard.core.errors import ConfigurationError, FallbackExceptionGroup
 from agentguard.core.events import emit
 from agentguard.core.layer import Handler, Layer
 from agentguard.core.outcomes import calls_for_fallback, original
-from agentguard.core.redaction import describe_error
 from agentguard.core.streams import Pump, item_handler
 from agentguard.core.tool import Tool
+from agentguard.errors import ConfigurationError, FallbackExceptionGroup
 
 
 class Fallback:

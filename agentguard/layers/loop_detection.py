@@ -7,17 +7,17 @@ from typing import Any, TypeAlias
 
 from cachetools import TTLCache
 
+from agentguard._support.locking import LOCK
+from agentguard._support.redaction import describe_error
 from agentguard.core import clock, settings
 from agentguard.core.call import ToolCall
-from agentguard.core.errors import AgentGuardError, ApprovalRequired, LoopDetectedError
 from agentguard.core.fingerprint import SCALARS, identity
 from agentguard.core.layer import Handler
-from agentguard.core.locking import LOCK
 from agentguard.core.origin import is_made_by_model
 from agentguard.core.outcomes import Outcome, classify, original
-from agentguard.core.redaction import describe_error
 from agentguard.core.session import Session
 from agentguard.core.tool import Tool
+from agentguard.errors import AgentGuardError, ApprovalRequired, LoopDetectedError
 
 MAX_CYCLE = 4
 _CYCLE_LENGTHS = tuple(range(1, MAX_CYCLE + 1))

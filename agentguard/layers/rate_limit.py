@@ -5,18 +5,18 @@ import math
 from collections.abc import Awaitable
 from typing import Any
 
+from agentguard._support.locking import acquire_in_turn, release, try_acquire
 from agentguard.algorithms import buckets
 from agentguard.algorithms.buckets import Buckets, Rates, demand_of
 from agentguard.core import clock, settings
 from agentguard.core.call import ToolCall
-from agentguard.core.errors import ConfigurationError, RateLimitError
 from agentguard.core.events import emit
 from agentguard.core.layer import Handler
-from agentguard.core.locking import acquire_in_turn, release, try_acquire
 from agentguard.core.settings import Duration
 from agentguard.core.tool import Tool
 from agentguard.core.unfinished import run_then
 from agentguard.core.waiting import LINES, Place, round_up, sleep
+from agentguard.errors import ConfigurationError, RateLimitError
 from agentguard.stores.base import Cell
 from agentguard.stores.placement import Per, StatefulLayer
 

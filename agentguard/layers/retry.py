@@ -6,17 +6,17 @@ import random
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
+from agentguard._support.redaction import describe_error
 from agentguard.core import http_errors, settings
 from agentguard.core.call import WAITING, ToolCall
 from agentguard.core.callbacks import consult, require_callable_from
-from agentguard.core.errors import AnomalousResponseError
 from agentguard.core.events import emit
 from agentguard.core.layer import Handler
 from agentguard.core.outcomes import Outcome, classify, original
-from agentguard.core.redaction import describe_error
 from agentguard.core.settings import Duration
 from agentguard.core.tool import Tool
 from agentguard.core.waiting import sleep
+from agentguard.errors import AnomalousResponseError
 
 if TYPE_CHECKING:
     from tenacity import RetryCallState, Retrying

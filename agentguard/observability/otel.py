@@ -7,13 +7,13 @@ from typing import Any, Self
 
 from agentguard.core import clock, settings
 from agentguard.core.call import NO_VALUE, ToolCall
-from agentguard.core.errors import AgentGuardError
 from agentguard.core.events import AUDIENCE, Event
 from agentguard.core.layer import Handler
 from agentguard.core.origin import models_call_id
 from agentguard.core.outcomes import original
 from agentguard.core.unfinished import when_finished
 from agentguard.core.usage import to_dollars
+from agentguard.errors import AgentGuardError
 from agentguard.observability.endings import (
     IMPLIED_EVENTS,
     SUCCEEDED,

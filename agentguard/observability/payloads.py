@@ -12,8 +12,8 @@ import uuid
 from collections.abc import Iterator, Mapping, Set
 from typing import Any
 
+from agentguard._support.redaction import REDACTED, SECRET_NAME, redact_secrets
 from agentguard.core.call import NO_VALUE, ToolCall
-from agentguard.core.redaction import REDACTED, SECRET_NAME, redact_secrets
 
 OMITTED = "[omitted]"
 """Stands for what is past the size limit, or is not data."""

@@ -6,16 +6,16 @@ import sqlite3
 from pathlib import Path
 from typing import Any
 
+from agentguard._support.ids import unique_id
+from agentguard._support.redaction import describe_error, redact_line
 from agentguard.core import clock, settings
 from agentguard.core.call import NO_VALUE, ToolCall
 from agentguard.core.context import SESSION
 from agentguard.core.drivers import run_sync
-from agentguard.core.errors import ConfigurationError
 from agentguard.core.events import AUDIENCE, Event
-from agentguard.core.ids import unique_id
 from agentguard.core.layer import Handler
 from agentguard.core.outcomes import original
-from agentguard.core.redaction import describe_error, redact_line
+from agentguard.errors import ConfigurationError
 from agentguard.observability.endings import (
     IMPLIED_EVENTS,
     attempts_of,

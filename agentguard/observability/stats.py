@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+from agentguard._support.locking import LOCK
 from agentguard.algorithms.circuit import Circuit
 from agentguard.algorithms.ledger import RESOURCES, UNLIMITED, Ledger
-from agentguard.core.errors import StoreUnavailableError
-from agentguard.core.locking import LOCK
 from agentguard.core.tool import TALLIES, TOOLS, Tally, Tool
 from agentguard.core.usage import to_dollars
+from agentguard.errors import StoreUnavailableError
 from agentguard.layers.budget import Budget
 from agentguard.layers.circuit_breaker import CircuitBreaker, CircuitState
 from agentguard.stores.base import Cell

@@ -11,9 +11,9 @@ import weakref
 from pathlib import Path
 from typing import Any
 
+from agentguard._support.locking import LOCK
+from agentguard._support.redaction import describe_error
 from agentguard.core.events import emit
-from agentguard.core.locking import LOCK
-from agentguard.core.redaction import describe_error
 from agentguard.observability import trace_format
 from agentguard.observability.payloads import redacted
 from agentguard.observability.trace_format import Batch

@@ -4,10 +4,10 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
+from agentguard._support.ids import unique_id
+from agentguard._support.locking import LOCK, acquire_in_turn, after_fork, release, try_acquire
 from agentguard.algorithms.machine import FOREVER, Machine
 from agentguard.core import clock
-from agentguard.core.ids import unique_id
-from agentguard.core.locking import LOCK, acquire_in_turn, after_fork, release, try_acquire
 from agentguard.stores.base import Cell, Operation, Reply, Store
 
 _FIRST_SWEEP = 256

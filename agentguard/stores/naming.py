@@ -9,9 +9,9 @@ import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from agentguard.core.errors import ConfigurationError
+from agentguard._support.locking import LOCK
 from agentguard.core.fingerprint import SCALARS
-from agentguard.core.locking import LOCK
+from agentguard.errors import ConfigurationError
 from agentguard.stores.base import Store
 
 if TYPE_CHECKING:

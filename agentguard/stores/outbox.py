@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
-from agentguard.core.errors import ConfigurationError
+from agentguard.errors import ConfigurationError
 from agentguard.stores.commands import Command, Outage, wake_callers
 from agentguard.stores.transport import RECALL_LIMIT, Transport
 

@@ -9,17 +9,17 @@ import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar, Literal, TypeAlias
 
+from agentguard._support.ids import unique_id
+from agentguard._support.locking import LOCK
 from agentguard.algorithms.machine import Machine
 from agentguard.core import settings
 from agentguard.core.call import ToolCall
 from agentguard.core.callbacks import consult, require_callable_from
 from agentguard.core.context import SESSION
-from agentguard.core.errors import ConfigurationError
 from agentguard.core.fingerprint import Speller, digest
-from agentguard.core.ids import unique_id
-from agentguard.core.locking import LOCK
 from agentguard.core.session import Session, key_part
 from agentguard.core.tool import Tool
+from agentguard.errors import ConfigurationError
 from agentguard.stores.base import Cell, Store
 from agentguard.stores.memory import MemoryStore
 from agentguard.stores.naming import require_distinct_name

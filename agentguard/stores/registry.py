@@ -4,7 +4,7 @@ import os
 import weakref
 from typing import TYPE_CHECKING, Any
 
-from agentguard.core.locking import LOCK
+from agentguard._support.locking import LOCK
 from agentguard.stores.base import Store
 from agentguard.stores.memory import MemoryStore
 

@@ -6,8 +6,8 @@ import types
 import weakref
 from typing import Any
 
+from agentguard._support.copies import private_copy
 from agentguard.core.call import NO_VALUE
-from agentguard.core.copies import private_copy
 from agentguard.core.tool import Tool
 
 MAX_BYTES = 4 * 2**20

@@ -8,14 +8,14 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
+from agentguard._support.ids import unique_id
+from agentguard._support.locking import LOCK, after_fork
 from agentguard.algorithms.machine import Machine
 from agentguard.core.call import NO_VALUE, ToolCall
 from agentguard.core.drivers import run_sync
-from agentguard.core.errors import ConfigurationError, StoreUnavailableError
 from agentguard.core.events import emit
-from agentguard.core.ids import unique_id
-from agentguard.core.locking import LOCK, after_fork
 from agentguard.core.tool import Tool
+from agentguard.errors import ConfigurationError, StoreUnavailableError
 from agentguard.stores import results
 from agentguard.stores.base import Cell, Operation, Reply, Store, Undo
 from agentguard.stores.commands import Command, Outage

@@ -11,11 +11,11 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+from agentguard._support.locking import LOCK
 from agentguard.algorithms.machine import Machine
 from agentguard.algorithms.slots import Slots
 from agentguard.core import clock
-from agentguard.core.errors import ConfigurationError
-from agentguard.core.locking import LOCK
+from agentguard.errors import ConfigurationError
 from agentguard.stores.base import Operation
 from agentguard.stores.stand_in import StandIn
 from agentguard.stores.transport import FORMAT, Target, Transport

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, Final, NamedTuple
 
+from agentguard._support.redaction import printable
 from agentguard.algorithms.machine import DAY, Machine
-from agentguard.core.errors import ConfigurationError
-from agentguard.core.redaction import printable
+from agentguard.errors import ConfigurationError
 from agentguard.stores.base import Operation
 
 FORMAT: Final = 1

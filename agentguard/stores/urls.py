@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, urlencode
 
 from agentguard.core import settings
-from agentguard.core.errors import ConfigurationError
+from agentguard.errors import ConfigurationError
 
 REDIS_SCHEMES = {
     "redis": "redis",

@@ -4,8 +4,8 @@ import asyncio
 import time
 from typing import Any, Self
 
+from agentguard._support.locking import LOCK
 from agentguard.core import clock, settings
-from agentguard.core.locking import LOCK
 from agentguard.core.settings import Duration
 
 _NEW_YEAR_2030 = 1_893_456_000.0

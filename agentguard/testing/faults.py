@@ -8,16 +8,16 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
+from agentguard._support.kinds import Kind
+from agentguard._support.locking import LOCK
 from agentguard.core import clock, settings
 from agentguard.core.call import NO_VALUE
 from agentguard.core.context import CALL
 from agentguard.core.drivers import run_sync
-from agentguard.core.errors import ConfigurationError, ToolTimeoutError
-from agentguard.core.kinds import Kind
-from agentguard.core.locking import LOCK
 from agentguard.core.settings import Duration
 from agentguard.core.tool import Tool
 from agentguard.core.waiting import sleep
+from agentguard.errors import ConfigurationError, ToolTimeoutError
 from agentguard.testing.swapping import changed, find_tool
 
 Error = BaseException | type[BaseException]

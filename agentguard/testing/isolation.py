@@ -6,9 +6,9 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from agentguard._support.locking import LOCK
 from agentguard.configuration import IN_FORCE, use_listeners, use_recorder
 from agentguard.core.events import AUDIENCE
-from agentguard.core.locking import LOCK
 from agentguard.core.tool import TALLIES, Tally, Tool
 from agentguard.layers.cache import CACHES, Cache
 from agentguard.layers.loop_detection import DETECTORS
@@ -125,5 +125,5 @@ def _empty(shelf: Any) -> None:
 
 def _learners() -> list[Any]:
     # A program that has not loaded the verifier has none.
-    verification = sys.modules.get("agentguard.layers.verification")
+    verification = sys.modules.get("agentguard.verification")
     return [*DETECTORS, *getattr(verification, "VERIFIERS", ())]

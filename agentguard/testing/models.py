@@ -5,11 +5,11 @@ from collections.abc import Callable
 from decimal import Decimal
 from typing import Any, TypeAlias
 
+from agentguard._support.kinds import kind_of
+from agentguard._support.locking import LOCK
 from agentguard.agent import Message, ModelReply, ToolRequest
 from agentguard.core import settings
-from agentguard.core.errors import ConfigurationError
-from agentguard.core.kinds import kind_of
-from agentguard.core.locking import LOCK
+from agentguard.errors import ConfigurationError
 
 Step: TypeAlias = str | ToolRequest | list[ToolRequest] | ModelReply | Exception
 

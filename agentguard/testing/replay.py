@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 from unittest import SkipTest
 
+from agentguard._support.redaction import REDACTED, printable
 from agentguard.core import settings
 from agentguard.core.call import NO_VALUE
 from agentguard.core.drivers import run_sync
-from agentguard.core.errors import ConfigurationError
-from agentguard.core.redaction import REDACTED, printable
+from agentguard.errors import ConfigurationError
 from agentguard.observability.endings import SUCCEEDED
 from agentguard.observability.payloads import OMITTED, safe_copy
 from agentguard.observability.trace import open_trace

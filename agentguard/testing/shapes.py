@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from agentguard.core.redaction import REDACTED, printable
+from agentguard._support.redaction import REDACTED, printable
 from agentguard.observability.payloads import OMITTED
 
 _TYPES = {bool: "boolean", int: "number", float: "number", str: "string", list: "list"}

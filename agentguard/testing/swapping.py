@@ -5,16 +5,16 @@ import functools
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, Unpack
 
+from agentguard._support.kinds import kind_of
+from agentguard._support.locking import LOCK
 from agentguard.chain import assemble
 from agentguard.core import settings
 from agentguard.core.call import ToolCall
-from agentguard.core.errors import ConfigurationError
 from agentguard.core.events import AUDIENCE
-from agentguard.core.kinds import kind_of
 from agentguard.core.layer import Handler
-from agentguard.core.locking import LOCK
 from agentguard.core.tool import ON_BUILD, TOOLS, Tool
-from agentguard.decorator import tool_of
+from agentguard.errors import ConfigurationError
+from agentguard.guard import tool_of
 from agentguard.policy import Options, check_options
 from agentguard.testing.isolation import empty_cache
 

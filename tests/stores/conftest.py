@@ -4,7 +4,7 @@ import os
 import pytest
 
 from agentguard import configure
-from agentguard.core.ids import unique_id
+from agentguard._support.ids import unique_id
 from agentguard.stores.registry import STORES
 from tests.support import redis
 

@@ -24,8 +24,8 @@ from agentguard import (
     guard,
     session,
 )
+from agentguard._support.ids import unique_id
 from agentguard.algorithms.ledger import Allowance, Ledger
-from agentguard.core.ids import unique_id
 from agentguard.stores.registry import STORES
 from tests.support.kinds import Script, attempt
 from tests.support.redis import HOST, RedisServer

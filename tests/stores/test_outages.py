@@ -23,7 +23,7 @@ from agentguard import (
     guard,
     session,
 )
-from agentguard.core.ids import unique_id
+from agentguard._support.ids import unique_id
 from agentguard.stores import courier
 from tests.support.kinds import (
     SINGLE_VALUE_KINDS,

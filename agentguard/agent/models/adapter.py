@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from typing import Any, TypeAlias
 
+from agentguard._support.kinds import kind_of
 from agentguard.agent.metering import Model, PriceIfKnown, Schemas, counted, is_paid_for
 from agentguard.agent.reading import read_arguments
 from agentguard.agent.replies import ModelReply, ToolRequest, read_reply
@@ -12,13 +13,12 @@ from agentguard.agent.transcript import Message
 from agentguard.core import settings
 from agentguard.core.call import ToolCall, current_call
 from agentguard.core.drivers import run_sync
-from agentguard.core.errors import ConfigurationError, ValidationError
-from agentguard.core.kinds import kind_of
-from agentguard.decorator import guard
-from agentguard.llm import ModelRequest
-from agentguard.llm.requests import request_to
-from agentguard.llm.responses import usage_of
+from agentguard.errors import ConfigurationError, ValidationError
+from agentguard.guard import guard
 from agentguard.policy import Options
+from agentguard.spend import ModelRequest
+from agentguard.spend.requests import request_to
+from agentguard.spend.responses import usage_of
 
 DEFAULT_OUTPUT_CAP = 4096
 

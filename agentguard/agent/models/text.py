@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 from typing import Any
 
+from agentguard._support.kinds import kind_of
 from agentguard.agent import transcript
 from agentguard.agent.metering import Model, Schemas, as_reply, is_paid_for, metered
 from agentguard.agent.models.adapter import as_model
@@ -12,8 +13,7 @@ from agentguard.agent.observation import render
 from agentguard.agent.replies import ModelReply, text_of
 from agentguard.agent.transcript import Message
 from agentguard.core.call import current_call
-from agentguard.core.kinds import kind_of
-from agentguard.llm import ModelRequest
+from agentguard.spend import ModelRequest
 
 
 def text_model(model: Model) -> Model:

@@ -6,7 +6,7 @@ from typing import Any
 
 from agentguard.agent.reading import MAX_TEXT_LENGTH, read_value, unfenced
 from agentguard.agent.replies import ModelReply, ToolRequest
-from agentguard.layers.validation.literals import UNREADABLE
+from agentguard.arguments.literals import UNREADABLE
 
 FORMAT = """To use a tool, write these three lines and then stop. An Observation will follow.
 Thought: why

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from agentguard.algorithms import ledger
 from agentguard.algorithms.ledger import RESOURCES, Allowance, Entries, Ledger, Notice, Receipt
 from agentguard.core.call import ToolCall
-from agentguard.core.errors import BudgetExceededError
 from agentguard.core.events import emit
 from agentguard.core.session import Session, key_part
 from agentguard.core.usage import Usage, to_dollars
+from agentguard.errors import BudgetExceededError
 from agentguard.layers.budget.limits import Budget, session_cell
 from agentguard.stores.base import Cell
 from agentguard.stores.placement import Placement, scope_key

@@ -5,11 +5,11 @@ from typing import Any
 
 from agentguard.algorithms.ledger import UNLIMITED, Entries, charge, entries_of
 from agentguard.core.call import WAITING, ToolCall
-from agentguard.core.errors import ConfigurationError
 from agentguard.core.layer import Handler
 from agentguard.core.pricing import FREE, Quote
 from agentguard.core.tool import Tool
 from agentguard.core.unfinished import run_then
+from agentguard.errors import ConfigurationError
 from agentguard.layers.budget.accounts import Account, accounts_of, books_of, negated, refuse
 from agentguard.layers.budget.limits import Budget
 from agentguard.stores.registry import STORES

@@ -7,10 +7,10 @@ from agentguard.algorithms.ledger import UNLIMITED, Allowance, Ledger
 from agentguard.algorithms.machine import DAY
 from agentguard.core import settings
 from agentguard.core.context import SESSION
-from agentguard.core.errors import ConfigurationError
 from agentguard.core.session import Session
 from agentguard.core.settings import Duration
 from agentguard.core.usage import Amounts, Usage, to_picos
+from agentguard.errors import ConfigurationError
 from agentguard.stores.base import Cell
 from agentguard.stores.placement import Per, StatefulLayer, anonymous_store
 from agentguard.stores.registry import STORES

@@ -13,8 +13,8 @@ from typing import Any
 
 from agentguard.core import clock
 from agentguard.core.call import ToolCall
-from agentguard.core.errors import ToolTimeoutError
 from agentguard.core.layer import Handler
+from agentguard.errors import ToolTimeoutError
 
 _this_thread = threading.local()
 

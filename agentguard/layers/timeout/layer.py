@@ -4,9 +4,9 @@ from typing import Any
 
 from agentguard.core import clock
 from agentguard.core.call import RAISED, ToolCall
-from agentguard.core.errors import ToolTimeoutError
 from agentguard.core.layer import Handler
 from agentguard.core.tool import Tool
+from agentguard.errors import ToolTimeoutError
 from agentguard.layers.timeout.threads import abandon_when_late
 
 

@@ -12,17 +12,17 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from agentguard._support.locking import LOCK, after_fork
+from agentguard._support.redaction import describe_error
 from agentguard.core import clock
 from agentguard.core.call import RAISED, WAITING, ToolCall
 from agentguard.core.drivers import run_sync
-from agentguard.core.errors import ConcurrencyLimitError, ToolTimeoutError
 from agentguard.core.events import emit
 from agentguard.core.layer import Handler
-from agentguard.core.locking import LOCK, after_fork
-from agentguard.core.redaction import describe_error
 from agentguard.core.streams import StreamEnded
 from agentguard.core.tool import Tool
 from agentguard.core.unfinished import Unfinished
+from agentguard.errors import ConcurrencyLimitError, ToolTimeoutError
 
 MAX_ABANDONED = 64
 """How many abandoned threads a tool may have before its calls are refused."""

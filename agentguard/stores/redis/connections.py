@@ -3,7 +3,7 @@
 import inspect
 from typing import Any
 
-from agentguard.core.errors import ConfigurationError
+from agentguard.errors import ConfigurationError
 
 try:
     import redis.connection

@@ -5,9 +5,9 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from agentguard.core.errors import ConfigurationError
-from agentguard.core.ids import unique_id
-from agentguard.core.redaction import REDACTED
+from agentguard._support.ids import unique_id
+from agentguard._support.redaction import REDACTED
+from agentguard.errors import ConfigurationError
 from agentguard.stores.base import Operation
 from agentguard.stores.redis import script
 from agentguard.stores.redis.channel import Channel, word

@@ -1,0 +1,105 @@
+"""Checks and repairs the keyword arguments of a tool that has a JSON Schema instead of hints."""
+
+import itertools
+from collections.abc import Awaitable, Iterator, Mapping
+from typing import Any
+
+from agentguard._support.redaction import printable
+from agentguard.arguments.problems import (
+    MAX_PROBLEMS,
+    MISSING,
+    UNEXPECTED,
+    Fault,
+    problems_of,
+    validation_error,
+)
+from agentguard.arguments.repair import Repair
+from agentguard.arguments.shapes import Shape
+from agentguard.core import settings
+from agentguard.core.call import ToolCall
+from agentguard.core.layer import Handler
+from agentguard.core.tool import Tool
+from agentguard.errors import ConfigurationError
+
+
+class ValidateBySchema:
+    def __init__(self, tool: Tool, schema: Mapping[str, Any]) -> None:
+        try:
+            import jsonschema
+            import referencing
+        except ImportError:
+            raise ConfigurationError(
+                f"'{tool.name}' has a JSON Schema, which needs: pip install jsonschema"
+            ) from None
+        from agentguard.arguments.quick_schema import quick_test
+
+        if not isinstance(schema, Mapping):
+            raise settings.invalid("schema", "a JSON Schema", schema)
+        dialect = jsonschema.validators.validator_for(schema)
+        try:
+            dialect.check_schema(dict(schema))
+        except jsonschema.SchemaError as error:
+            problem = f"{error.json_path}: {printable(error.message)}"
+            raise ConfigurationError(
+                f"the schema of '{tool.name}' is invalid at {problem}"
+            ) from None
+        # An empty registry, so that a `$ref` never makes us fetch a URL.
+        self._validator = dialect(schema, registry=referencing.Registry())
+        self._shape = Shape.of({"type": "object", **schema})
+        self._fits = quick_test(schema)
+        self._hidden = tool.parameters.hidden
+
+    def wrap(self, inner: Handler, tool: Tool) -> Handler:
+        def run(call: ToolCall) -> Awaitable[Any]:
+            self.examine(call)
+            return inner(call)
+
+        return run
+
+    def examine(self, call: ToolCall) -> None:
+        sent = call.inputs if call.args else call.kwargs
+        sent = {name: value for name, value in sent.items() if name not in self._hidden}
+        if self._fits(sent):
+            return
+        faults = self._faults(call, sent)
+        repair = Repair(mend=bool(faults) and not call.args)
+        mended = repair.value(sent, self._shape)
+        if mended is not sent:
+            faults = [] if self._fits(mended) else self._faults(call, mended)
+            call.kwargs = {n: v for n, v in call.kwargs.items() if n in self._hidden} | mended
+        if faults or repair.faults:
+            problems = problems_of("", mended, self._shape, [*repair.faults, *faults])
+            raise validation_error(call.tool_name, problems)
+
+    def _faults(self, call: ToolCall, arguments: dict[str, Any]) -> list[Fault]:
+        from referencing.exceptions import Unresolvable
+
+        errors = self._validator.iter_errors(arguments)
+        try:
+            return list(itertools.islice((f for e in errors for f in _read(e)), MAX_PROBLEMS))
+        except RecursionError:
+            return [Fault((), "is nested too deeply")]
+        except (OverflowError, ValueError):  # As `multipleOf` raises for infinity and NaN.
+            return [Fault((), "holds a number that is too large, or not finite")]
+        except Unresolvable as error:
+            raise ConfigurationError(
+                f"the schema of '{call.tool_name}' refers to '{error.ref}', which it does not hold"
+            ) from None
+
+
+def _read(error: Any) -> Iterator[Fault]:
+    """Word jsonschema's error from the schema alone, since its own message quotes the value."""
+    path, keyword, rule = tuple(error.absolute_path), error.validator, error.validator_value
+    if keyword == "required":
+        yield from (Fault((*path, name), MISSING) for name in rule if name not in error.instance)
+    elif keyword == "additionalProperties" and "patternProperties" not in error.schema:
+        known = error.schema.get("properties", ())
+        yield from (
+            Fault((*path, name), UNEXPECTED) for name in error.instance if name not in known
+        )
+    elif keyword in ("anyOf", "oneOf") and error.context:
+        yield from (fault for branch in error.context for fault in _read(branch))
+    elif keyword in ("type", "enum", "const"):
+        yield Fault(path)
+    else:
+        yield Fault(path, f"must satisfy {keyword}: {printable(str(rule), 100)}")
