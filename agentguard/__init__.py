@@ -54,6 +54,7 @@ from agentguard.sessions import current_session, session
 _LAZY = {
     "approval_check": "agentguard.adapting",
     "argument_checker": "agentguard.adapting",
+    "model_session": "agentguard.adapting",
     "Recorder": "agentguard.observability.recorder",
     "Observation": "agentguard.agent",
     "Toolbox": "agentguard.agent",
@@ -69,7 +70,7 @@ _LAZY = {
 }
 
 if TYPE_CHECKING:
-    from agentguard.adapting import approval_check, argument_checker
+    from agentguard.adapting import approval_check, argument_checker, model_session
     from agentguard.agent import Observation, RunResult, Toolbox, arun_agent, run_agent
     from agentguard.observability.recorder import Recorder
     from agentguard.observability.stats import stats
@@ -146,6 +147,7 @@ __all__ = [
     "ensure_guarded",
     "feedback_for",
     "guard",
+    "model_session",
     "run_agent",
     "session",
     "signal_in",

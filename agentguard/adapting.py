@@ -7,10 +7,13 @@ from typing import Any
 from agentguard.agent.reading import read_arguments
 from agentguard.arguments import ValidateBySchema
 from agentguard.core.call import new_call
-from agentguard.core.events import report_error
+from agentguard.core.events import AUDIENCE, report_error
+from agentguard.core.lost_sessions import LIMITS_COST, LIMITS_MODEL_CALLS, check_session
+from agentguard.core.session import Session
 from agentguard.core.tool import Tool
 from agentguard.errors import ValidationError
 from agentguard.guard import tool_of
+from agentguard.sessions import current_session
 
 
 def argument_checker(name: str, schema: Mapping[str, Any]) -> Callable[[Any], dict[str, Any]]:
@@ -34,6 +37,16 @@ def argument_checker(name: str, schema: Mapping[str, Any]) -> Callable[[Any], di
         return call.kwargs
 
     return check
+
+
+def model_session() -> Session | None:
+    """Return the session that a request to a model is charged to here, or None.
+
+    Raises:
+        ConfigurationError: The request seems to have lost a session that would have limited it.
+    """
+    check_session("model", LIMITS_COST | LIMITS_MODEL_CALLS, AUDIENCE.require_session)
+    return current_session()
 
 
 def approval_check(function: Callable[..., Any]) -> Callable[..., Awaitable[bool]] | None:

@@ -50,6 +50,9 @@ def assemble(tool: Tool, options: Mapping[str, Any]) -> None:
     require_callable_from(tool, "the cost", *tool.price.callbacks)
 
     layers = [layer for layer in _layers(tool, options) if layer]
+    tool.exposure = tool.price.exposure
+    for layer in layers:
+        tool.exposure |= getattr(layer, "exposure", 0)
     tool.result_checks = tuple(layer for layer in layers if isinstance(layer, ResultCheck))
     tool.chain = tool.full_chain = _compose(layers, tool)
     tool.after_error = None

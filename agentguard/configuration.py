@@ -28,6 +28,7 @@ def configure(
     store: Any = _UNCHANGED,
     on_event: Listener | Sequence[Listener] | None = _UNCHANGED,
     record: "str | os.PathLike[str] | Recorder | None" = _UNCHANGED,
+    require_session: bool | None = _UNCHANGED,
 ) -> None:
     """Change the settings given, also for tools that are already decorated. None resets one.
 
@@ -36,10 +37,14 @@ def configure(
             `"memory://"`. By default it is `AGENTGUARD_STORE`, or else memory.
         on_event: Listeners for every tool's events, in place of those set before.
         record: A SQLite file to record every call to, or a `Recorder` that also says what to keep.
+        require_session: True refuses every call outside a session, and False none. By default a
+            call is refused if it seems to have lost a session that would have mattered to it.
 
     Raises:
         ConfigurationError: A setting is impossible. None of them has then changed.
     """
+    if require_session is not _UNCHANGED and require_session is not None:
+        settings.flag("require_session", require_session)
     listeners = None if on_event is _UNCHANGED else check_listeners(on_event or ())
     recorder = None if record is _UNCHANGED or record is None else _prepared(record)
     if store is not _UNCHANGED:
@@ -48,6 +53,8 @@ def configure(
         use_listeners(listeners)
     if record is not _UNCHANGED:
         use_recorder(recorder)
+    if require_session is not _UNCHANGED:
+        AUDIENCE.require_session = require_session
 
 
 def use_listeners(listeners: tuple[Listener, ...]) -> None:

@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
+from agentguard._support.entries import current_session
 from agentguard._support.redaction import describe_error, redact_line
-from agentguard.core.context import SESSION
 
 _MAY_HAVE_ACTED = "It may have taken effect, so check before you repeat it."
 _CARRY_ON = "carry on without it, or tell the user."
@@ -222,7 +222,7 @@ class BudgetExceededError(AgentGuardError):
 
         That of a session inside a tool is not, and a limit for each call leaves room for others.
         """
-        session = SESSION.get()
+        session = current_session()
         keys = [around.key for around in session.outwards()] if session else []
         return self.session_key in keys and self.resource != "cost_per_call"
 

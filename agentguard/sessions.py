@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from agentguard._support.entries import current_entry
 from agentguard.core import settings
-from agentguard.core.context import SESSION
+from agentguard.core.lost_sessions import SCOPES, SCOPES_BY_TENANT
 from agentguard.core.session import Session
 from agentguard.core.usage import Usage
 from agentguard.errors import ConfigurationError
@@ -29,6 +30,7 @@ def session(
     loop_detector: LoopDetector | bool | None = None,
     approved: Iterable[str] | None = None,
     transparent: bool = False,
+    detached: bool = False,
 ) -> Session:
     """Return a context manager, sync or async, for the calls of one conversation, request or job.
 
@@ -47,6 +49,12 @@ def session(
         transparent: Share the cached results, at-most-once keys and loop history of the session
             around it. One with `approved` and no id, tenant or deps always does, so that resuming
             a call does not forget what has already been done.
+        detached: Begin afresh, as if there were no session around it. It is for a long-lived
+            worker that was started during a request.
+
+    Raises:
+        ConfigurationError: A setting is impossible. Entering it inside another tenant's session
+            raises this too.
     """
     if loop_detector is True:
         loop_detector = LoopDetector()
@@ -58,20 +66,29 @@ def session(
         raise ConfigurationError("a transparent session cannot have an id or a tenant of its own")
     # Also with no approvals yet: a loop that resumes must see the same keys in every round.
     only_approves = approved is not None and is_unnamed and deps is None
+    transparent = transparent or only_approves
+    budgets = () if budget is None else check_budgets("budget", budget)
+    # A transparent one says nothing of who is calling, so it cannot make up for a lost one.
+    reach = 0 if transparent and deps is None else SCOPES | SCOPES_BY_TENANT * (tenant is not None)
+    for each in budgets:
+        reach |= each.reach
     return _MeteredSession(
         _name("id", id),
         _name("tenant", tenant),
         deps,
-        () if budget is None else check_budgets("budget", budget),
+        budgets,
         loop_detector,
-        tuple(settings.text("each of approved", item) for item in approvals),
-        transparent or only_approves,
+        tuple([settings.text("each of approved", item) for item in approvals]),
+        transparent,
+        settings.flag("detached", detached),
+        reach,
     )
 
 
 def current_session() -> Session | None:
     """Return the innermost session that has been entered, or None."""
-    return SESSION.get()
+    current: Session | None = current_entry().session
+    return current
 
 
 def _name(keyword: str, value: Any) -> str | None:

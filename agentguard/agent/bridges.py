@@ -11,6 +11,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from agentguard._support.locking import LOCK, after_fork
 from agentguard.core.drivers import run_sync
+from agentguard.core.waiting import event_loop
 
 _Result = TypeVar("_Result")
 Work = Callable[[], Awaitable[_Result]]
@@ -36,11 +37,14 @@ async def perform(work: Work[_Result], *, is_async: bool, caller_is_async: bool)
         return await work()
     if is_async:
         return _on_background_loop(work)
-    return (await asyncio.wrap_future(_in_thread(lambda: run_sync(_ending_of(work))))).result()
+    loop = event_loop("Toolbox")
+    in_thread = _in_thread(lambda: run_sync(_ending_of(work)))
+    return (await asyncio.wrap_future(in_thread, loop=loop)).result()
 
 
 async def side_by_side(works: Sequence[Work[_Result]]) -> list[Ending[_Result]]:
     """Do all of the work at once, and let each piece end whatever becomes of the others."""
+    event_loop("Toolbox")
     places = asyncio.Semaphore(MAX_AT_ONCE)
 
     async def in_turn(work: Work[_Result]) -> Ending[_Result]:

@@ -4,11 +4,12 @@ import logging
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias
 
+from agentguard._support.values import NO_VALUE
 from agentguard.agent.observation import render
 from agentguard.agent.replies import ModelReply
 from agentguard.agent.transcript import Message
 from agentguard.core import settings
-from agentguard.core.call import NO_VALUE, ToolCall
+from agentguard.core.call import ToolCall
 from agentguard.core.events import emit
 from agentguard.core.layer import Handler
 from agentguard.core.pricing import FREE, Price, Quote
@@ -32,7 +33,10 @@ def own_session(deps: Any = None, budget: Any = None) -> Session:
     """Return a session that has its own usage, and is otherwise part of the one around it."""
     around = current_session()
     joins = around is not None and not around.owner.is_transparent
-    return session(deps=deps, budget=budget, transparent=joins)
+    own = session(deps=deps, budget=budget, transparent=joins)
+    if deps is None and budget is None:
+        own.reach = 0  # The program did not ask for it, so it cannot make up for a lost one.
+    return own
 
 
 def metered(model: Model) -> Callable[[list[Message], Schemas], Awaitable[ModelReply]]:

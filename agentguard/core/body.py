@@ -5,8 +5,8 @@ from types import AsyncGeneratorType, GeneratorType
 from typing import Any
 
 from agentguard._support.kinds import discard, is_awaitable, kind_of
+from agentguard._support.values import SCALARS
 from agentguard.core.call import RAISED, RAISED_WITHOUT_ACTING, STARTED, ToolCall
-from agentguard.core.fingerprint import SCALARS
 from agentguard.core.layer import Handler
 from agentguard.core.outcomes import CarriedStopIteration, classify
 from agentguard.core.tool import Tool

@@ -4,10 +4,12 @@ import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Final
 
+from agentguard._support.entries import current_session
 from agentguard._support.ids import unique_id
 from agentguard._support.locking import LOCK
+from agentguard._support.values import NO_VALUE
 from agentguard.core import clock
-from agentguard.core.context import CALL, SESSION
+from agentguard.core.context import CALL
 from agentguard.core.session import Session
 from agentguard.core.tool import Tool
 from agentguard.errors import AgentGuardError, ToolTimeoutError
@@ -23,9 +25,7 @@ STARTED: Final = 1  # The body is running, or has answered.
 RAISED: Final = 2
 RAISED_WITHOUT_ACTING: Final = 3
 
-_current_call, _current_session = CALL.get, SESSION.get
-
-NO_VALUE: Final[Any] = object()
+_current_call, _current_session = CALL.get, current_session
 
 
 class ToolCall:

@@ -4,10 +4,14 @@ import types
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from typing import Any, TypeVar
 
+from agentguard._support.entries import current_session
 from agentguard._support.kinds import Kind
-from agentguard.core.call import NO_VALUE, ToolCall, new_call
+from agentguard._support.values import NO_VALUE
+from agentguard.core.binding import Binding, as_kind
+from agentguard.core.call import ToolCall, new_call
 from agentguard.core.context import CALL
 from agentguard.core.events import AUDIENCE, report_error
+from agentguard.core.lost_sessions import check_session
 from agentguard.core.outcomes import CarriedStopIteration, original
 from agentguard.core.streams import CLOSE, NEXT, Item, Resume
 from agentguard.core.tool import Tool
@@ -91,7 +95,7 @@ def _drive_coroutine(tool: Tool) -> Callable[..., Any]:
 
 
 def _drive_generator(tool: Tool) -> Callable[..., Any]:
-    def guarded(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+    def items(args: Any, kwargs: Any) -> Generator[Any, Any, Any]:
         stream = _Stream(new_call(tool, args, kwargs))
         while (item := run_sync(stream.advance())) is not None:
             try:
@@ -100,11 +104,14 @@ def _drive_generator(tool: Tool) -> Callable[..., Any]:
                 stream.thrown(error)
         return getattr(stream.call, "result", None)
 
-    return guarded
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        return Binding(current_session()).items(items(args, kwargs))
+
+    return as_kind(guarded, tool.kind)
 
 
 def _drive_async_generator(tool: Tool) -> Callable[..., Any]:
-    async def guarded(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
+    async def items(args: Any, kwargs: Any) -> AsyncGenerator[Any, Any]:
         stream = _Stream(new_call(tool, args, kwargs))
         while (item := await stream.advance()) is not None:
             try:
@@ -112,7 +119,10 @@ def _drive_async_generator(tool: Tool) -> Callable[..., Any]:
             except BaseException as error:
                 stream.thrown(error)
 
-    return guarded
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        return Binding(current_session()).async_items(items(args, kwargs))
+
+    return as_kind(guarded, tool.kind)
 
 
 @types.coroutine
@@ -121,6 +131,7 @@ def _enter(call: ToolCall) -> Generator[Any, Any, None]:
     tool: Any = call.tool  # A type checker does not know that `yield from` takes a coroutine.
     tool.tally.calls += 1
     try:
+        check_session(tool.name, tool.exposure, AUDIENCE.require_session)
         if call.session is not None or AUDIENCE.present:
             call.result = yield from tool.full_chain(call)
             return
@@ -142,6 +153,7 @@ class _Stream:
 
     def __init__(self, call: ToolCall) -> None:
         self.call = call
+        _set_call(call)  # In the stream's own context.
         self._chain: Any = _enter(call)
         self._resume: Resume | None = None
 
@@ -156,14 +168,7 @@ class _Stream:
         """Return the next item, or None at the end."""
         if self._chain.gi_frame is None:
             return None  # The garbage collector closed the chain before it closed us.
-        token = _set_call(self.call.stand_in or self.call)
-        try:
-            return await self._until_next_item()
-        except BaseException as error:
-            hide_chain(error)
-            raise
-        finally:
-            _reset_call(token)
+        return await self._until_next_item()
 
     @types.coroutine
     def _until_next_item(self) -> Generator[Any, Any, Item | None]:

@@ -59,6 +59,7 @@ class Audience:
         self.listeners: tuple[Listener, ...] = ()
         self.watchers: tuple[Watcher, ...] = ()
         self.present = False
+        self.require_session: bool | None = None
 
     def add(self, *, listener: Listener | None = None, watcher: Watcher | None = None) -> None:
         with LOCK:

@@ -4,10 +4,12 @@ from collections.abc import Callable
 from decimal import Decimal
 from typing import Any, NamedTuple
 
+from agentguard._support.values import NO_VALUE
 from agentguard.core import settings
-from agentguard.core.call import NO_VALUE, WAITING, ToolCall
+from agentguard.core.call import WAITING, ToolCall
 from agentguard.core.callbacks import consult
 from agentguard.core.layer import Layer
+from agentguard.core.lost_sessions import LIMITS_COST, LIMITS_MODEL_CALLS, LIMITS_TOOL_CALLS
 from agentguard.core.usage import Amounts, to_picos
 from agentguard.errors import ConfigurationError
 
@@ -33,6 +35,13 @@ class Price:
 
     def __init__(self, dollars: float | Decimal = 0) -> None:
         self.fixed: Quote | None = Quote(Amounts(to_picos("cost", dollars), tool_calls=1))
+
+    @property
+    def exposure(self) -> int:
+        """Which limits of a session apply to a call at this price."""
+        is_free = self.fixed is not None and not self.fixed.amounts.cost
+        count = LIMITS_MODEL_CALLS if self.is_model_call else LIMITS_TOOL_CALLS
+        return count if is_free else count | LIMITS_COST
 
     async def quote(self, call: ToolCall) -> Quote:
         """Return what to reserve for an attempt."""

@@ -1,23 +1,18 @@
 """The session that calls belong to. `agentguard.session` makes one."""
 
-import contextlib
-import contextvars
-import functools
-from collections.abc import Callable, Iterator
-from typing import Any, Self, TypeVar, cast
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any, NoReturn, Self, TypeVar, cast
 
+from agentguard._support.entries import Entry, chain, current_entry, generator_behind
 from agentguard._support.ids import unique_id
-from agentguard._support.kinds import kind_of
-from agentguard.core.context import CALL, SESSION
+from agentguard.core.binding import Binding
+from agentguard.core.context import CALL
 from agentguard.core.usage import Usage
 from agentguard.errors import ConfigurationError
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-
-# Kept in the context rather than on the session, which several tasks may enter at once.
-_ENTERED_FROM: contextvars.ContextVar[tuple["Session | None", ...]] = contextvars.ContextVar(
-    "agentguard.entered_from", default=()
-)
+_Bound = TypeVar("_Bound")
 
 
 def key_part(text: str) -> str:
@@ -45,6 +40,8 @@ class Session:
         loop_detector: Any,
         approved: tuple[str, ...],
         is_transparent: bool,
+        is_detached: bool,
+        reach: int,
     ) -> None:
         self.id = id
         self.tenant = tenant
@@ -52,12 +49,16 @@ class Session:
         self.budgets = budgets
         self.loop_detector = loop_detector
         self.approved = approved
+        self.is_transparent = is_transparent
+        self.reach = reach
+        """What it does to calls, in the bits of `lost_sessions`. 0 if it names no caller."""
         self.parent: Session | None = None
         self.key = f"~{unique_id()}" if id is None else self._named_key(id)
         self.state: dict[Any, Any] = {}
         """What layers keep for this session alone, and which goes when the session does."""
-        self.is_transparent = is_transparent
-        self._entered = False
+        self._is_detached = is_detached
+        self._has_joined = is_detached
+        self._entries: dict[Entry, None] = {}
 
     @property
     def usage(self) -> Usage:
@@ -84,67 +85,77 @@ class Session:
             yield session
             session = session.parent
 
-    def bind(self, function: _Function) -> _Function:
-        """Return `function` wrapped to run in this session, for use in a thread pool."""
-        kind = kind_of(function)
-        if kind.is_stream:
-            raise ConfigurationError("bind the function that reads the stream, not the stream")
-        if not self._entered:
-            self._join(SESSION.get())
-        call = CALL.get()  # Its deadline, and its say in retries, go along too.
+    def bind(self, work: _Bound) -> _Bound:
+        """Return `work` wrapped to run in this session, in whichever thread or task it runs.
 
-        @contextlib.contextmanager
-        def inside() -> Iterator[None]:
-            session_token, call_token = SESSION.set(self), CALL.set(call)
-            try:
-                yield
-            finally:
-                CALL.reset(call_token)
-                SESSION.reset(session_token)
-
-        async def bound_coroutine(*args: Any, **kwargs: Any) -> Any:
-            with inside():
-                return await function(*args, **kwargs)
-
-        def bound(*args: Any, **kwargs: Any) -> Any:
-            with inside():
-                return function(*args, **kwargs)
-
-        wrapper = bound_coroutine if kind.is_async else bound
-        return cast(_Function, functools.wraps(function)(wrapper))
+        Args:
+            work: A function of any kind, a generator, an async generator or a coroutine.
+        """
+        if not self._has_joined:
+            self._join(current_entry().session)
+        # The running call's deadline, and its say in retries, go along too.
+        return cast(_Bound, Binding(self, CALL.get()).bind(work))
 
     def __enter__(self) -> Self:
-        current = SESSION.get()
-        if not self._entered:
-            self._join(current)
-        elif current and current not in self.outwards() and self not in current.outwards():
-            raise ConfigurationError(
-                "this session object was first entered elsewhere, so the session around it now "
-                "would not be charged; call session(...) again here"
-            )
-        _ENTERED_FROM.set((*_ENTERED_FROM.get(), current))
-        if current is None or self not in current.outwards():
-            SESSION.set(self)
+        self._enter(generator_behind(sys._getframe(1)))
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        # Not a token's reset, which fails when a framework exits from a copy of the context.
-        if entered_from := _ENTERED_FROM.get():
-            SESSION.set(entered_from[-1])
-            _ENTERED_FROM.set(entered_from[:-1])
+        self._leave(sys._getframe(1))
 
     async def __aenter__(self) -> Self:
-        return self.__enter__()
+        self._enter(generator_behind(sys._getframe(1)))
+        return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        self.__exit__()
+        self._leave(sys._getframe(1))
+
+    def __reduce__(self) -> NoReturn:
+        raise ConfigurationError(
+            "a session cannot be sent to another process; open session(id, tenant=...) in the "
+            "worker, with a shared store"
+        )
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
 
     def __repr__(self) -> str:
         return f"Session(id={self.id!r}, tenant={self.tenant!r})"
 
+    def _enter(self, generator: FrameType | None) -> None:
+        around: Session | None = current_entry().session
+        inside = self
+        if not self._has_joined:
+            self._join(around)
+        elif around is not None and not self._is_detached:
+            if self in around.outwards():
+                inside = around
+            elif around not in self.outwards():
+                self._require_tenant_of(around)
+                raise ConfigurationError(
+                    "this session object was first entered elsewhere, so the session around it "
+                    "now would not be charged; call session(...) again here"
+                )
+        entry = Entry(inside, inside.reach)
+        self._entries[entry] = None
+        entry.enter(generator)
+
+    def _leave(self, frame: FrameType) -> None:
+        """End the entry that this exit belongs to. Several tasks may be inside at once."""
+        entries = list(self._entries.copy())
+        if len(entries) > 1:
+            generator = generator_behind(frame)
+            entries = [entry for entry in entries if entry.generator is generator] or entries
+            entries = [entry for entry in chain() if entry in entries] or entries
+        if entries:
+            del self._entries[entries[0]]
+            entries[0].leave()
+
     def _join(self, parent: "Session | None") -> None:
         if parent is not None:
+            self._require_tenant_of(parent)
             self.parent = parent
+            self.reach |= parent.reach
             self.tenant = parent.tenant if self.tenant is None else self.tenant
             self.deps = parent.deps if self.deps is None else self.deps
             if self.loop_detector is None:
@@ -152,7 +163,16 @@ class Session:
             self.approved += parent.approved
             if self.id is not None:
                 self.key = self._named_key(self.id)
-        self._entered = True
+        self._has_joined = True
+
+    def _require_tenant_of(self, around: "Session") -> None:
+        if None not in (self.tenant, around.tenant) and self.tenant != around.tenant:
+            raise ConfigurationError(
+                "a session cannot be entered inside another tenant's, which would be charged for "
+                "it. If a generator that is half read holds that one, wrap it as "
+                "`session(...).bind(generator)` instead. In a worker that was started during a "
+                "request, begin afresh with session(..., detached=True)"
+            )
 
     def _named_key(self, id: str) -> str:
         return f"{key_part(self.tenant or '')}/{key_part(id)}"

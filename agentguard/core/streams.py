@@ -8,8 +8,9 @@ import sys
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
+from agentguard._support.values import NO_VALUE
 from agentguard.core.body import note_raised
-from agentguard.core.call import NO_VALUE, STARTED, ToolCall
+from agentguard.core.call import STARTED, ToolCall
 from agentguard.core.layer import Handler
 from agentguard.core.tool import Tool
 from agentguard.core.unfinished import when_finished

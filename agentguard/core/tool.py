@@ -85,6 +85,7 @@ class Tool:
         """Tells apart tools of one name. It is kept when a policy is applied to a guarded tool."""
         self.idempotent = False
         self.polled = False
+        self.exposure = 0
         self.observing = False
         self.at_most_once = False
         self.has_fallback = False

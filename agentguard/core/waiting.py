@@ -4,11 +4,13 @@ import collections
 import math
 import threading
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 from agentguard._support.locking import LOCK, after_fork
+from agentguard._support.loops import running_loop
 from agentguard.core import clock
 from agentguard.core.call import ToolCall
+from agentguard.errors import ConfigurationError
 
 _LONGEST_WAIT = 86_400.0  # A lock takes no huge timeout, and every waiter looks again anyway.
 
@@ -16,9 +18,20 @@ _LONGEST_WAIT = 86_400.0  # A lock takes no huge timeout, and every waiter looks
 async def sleep(call: ToolCall, seconds: float) -> None:
     """Wait in a layer: by blocking for a sync tool, and by awaiting for an async one."""
     if call.is_async:
+        event_loop(call.tool_name)
         await clock.async_sleep(seconds)
     else:
         clock.sleep(seconds)
+
+
+def event_loop(tool_name: str) -> Any:
+    """Return the running asyncio loop, for a call that has to wait or to time out."""
+    if (loop := running_loop()) is None:
+        raise ConfigurationError(
+            f"'{tool_name}' needs an asyncio event loop here, and none is running; agentguard "
+            "does not support trio or any other loop, so run the tool under asyncio"
+        )
+    return loop
 
 
 def round_up(seconds: float) -> float:
@@ -54,6 +67,7 @@ class Place:
     def __init__(self, line_id: str, call: ToolCall, weight: int = 0) -> None:
         self._line_id = line_id
         self._weight = weight
+        self._tool_name = call.tool_name
         self._is_async = call.is_async
         self._is_woken = False
         self._rouse: Callable[[], None] | None = None
@@ -114,9 +128,7 @@ class Place:
             asleep.acquire(timeout=-1 if seconds is None else min(max(seconds, 0), _LONGEST_WAIT))
 
     async def _wait_async(self, seconds: float | None) -> None:
-        import asyncio
-
-        loop, thread = asyncio.get_running_loop(), threading.get_ident()
+        loop, thread = event_loop(self._tool_name), threading.get_ident()
         asleep = loop.create_future()
 
         def end() -> None:

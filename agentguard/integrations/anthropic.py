@@ -17,7 +17,7 @@ from anthropic.tools import ToolError
 from pydantic import BaseModel
 from pydantic_core import to_json
 
-from agentguard import ApprovalRequired, LLMCost, Policy, current_session, feedback_for
+from agentguard import ApprovalRequired, LLMCost, Policy, feedback_for, model_session
 from agentguard.integrations._bridge import awaited, finish
 from agentguard.integrations._models import ModelMeter, is_spending_limited
 from agentguard.integrations._tools import Overrides, ToolGuards, call_tool, for_the_program
@@ -138,7 +138,7 @@ class _Run(Middleware):
         if self._ending is not None:
             raise self._ending
         body: Any = request.json
-        if current_session() is None or not request.path.endswith("/messages"):
+        if not request.path.endswith("/messages") or model_session() is None:
             return await awaited(call_next(request))
         exchange = _Exchange(lambda: call_next(request))
         try:

@@ -31,8 +31,8 @@ from agentguard import (
     Policy,
     TokenUsage,
     approval_check,
-    current_session,
     feedback_for,
+    model_session,
 )
 from agentguard.integrations._bridge import awaited, finish
 from agentguard.integrations._models import DEFAULT_OUTPUT_CAP, ModelMeter, tokens
@@ -94,7 +94,7 @@ class GuardMiddleware(AgentMiddleware[Any, Any]):
     ) -> Any:
         names = [tool.name for tool in request.tools if isinstance(tool, BaseTool)]
         self._guards.check_overrides(names, are_all=False)
-        if current_session() is None:
+        if model_session() is None:
             return await awaited(handler(request))
         request, described = self._describe(request)
         send = functools.partial(handler, request)

@@ -30,6 +30,7 @@ from agentguard import (
     TokenUsage,
     current_session,
     feedback_for,
+    model_session,
 )
 from agentguard.integrations._agents_tools import guard_tool
 from agentguard.integrations._bridge import awaited
@@ -177,7 +178,7 @@ def _watch_model(agent: Agent[Any], meter: ModelMeter) -> None:
 
 def _require_charging(agent: Agent[Any]) -> None:
     """An agent cannot see a model that the run chose, and a budget must not silently miss it."""
-    session = current_session()
+    session = model_session()
     if session is not None and _charged.get(session):
         _charged[session] -= 1
     elif session_budgets():
@@ -219,12 +220,12 @@ def _meter_model(model: Model, meter: ModelMeter) -> None:
         return request, functools.partial(method, *positional, **named)
 
     async def get_response(*args: Any, **kwargs: Any) -> Any:
-        if current_session() is None:
+        if model_session() is None:
             return await respond(*args, **kwargs)
         return await meter.call(*prepare(respond, args, kwargs), _usage_of)
 
     def stream_response(*args: Any, **kwargs: Any) -> Any:
-        if current_session() is None:
+        if model_session() is None:
             return stream(*args, **kwargs)
         request, start = prepare(stream, args, kwargs)
         return meter.stream(request, start(), lambda e: _usage_of(getattr(e, "response", None)))

@@ -32,8 +32,8 @@ from agentguard import (
     Policy,
     TokenUsage,
     ValidationError,
-    current_session,
     feedback_for,
+    model_session,
 )
 from agentguard.integrations._models import DEFAULT_OUTPUT_CAP, ModelMeter, tokens
 from agentguard.integrations._tools import (
@@ -92,7 +92,7 @@ class GuardCapability(AbstractCapability[Any]):
         return _GuardedToolset(toolset, self._guards)
 
     def get_wrapper_model(self, model: Model) -> Model | None:
-        return _metered(model, self._meter) if current_session() else None
+        return _metered(model, self._meter) if model_session() else None
 
     async def before_run(self, ctx: RunContext[Any]) -> None:
         if any(isinstance(other, BaseDurabilityCapability) for other in ctx.capabilities.values()):

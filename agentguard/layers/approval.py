@@ -6,15 +6,19 @@ from collections.abc import Awaitable, Callable
 from decimal import Decimal
 from typing import Any
 
+from agentguard._support.fingerprint import digest
 from agentguard._support.frameworks import is_control_flow, is_pause, is_pause_value
+from agentguard._support.identity import name_of
+from agentguard._support.values import SCALARS
 from agentguard.algorithms.grants import Grants
 from agentguard.algorithms.machine import DAY
 from agentguard.core import settings
 from agentguard.core.call import ToolCall
 from agentguard.core.callbacks import consult, invoke, require_callable_from
 from agentguard.core.events import emit
-from agentguard.core.fingerprint import SCALARS, Speller, digest, identity
+from agentguard.core.keys import KeyMaker
 from agentguard.core.layer import Handler
+from agentguard.core.lost_sessions import SCOPES
 from agentguard.core.outcomes import calls_for_fallback
 from agentguard.core.session import key_part
 from agentguard.core.settings import Duration
@@ -30,10 +34,10 @@ def _spell_object(value: Any) -> str:
     """An approval is for this object as the person saw it, so its plain attributes count."""
     attributes = getattr(value, "__dict__", {}).items()
     plain = {n: v for n, v in attributes if type(v) in SCALARS or isinstance(v, Decimal)}
-    return identity(value) + repr(sorted(plain.items()))
+    return name_of(value) + repr(sorted(plain.items()))
 
 
-_SPELLER = Speller("approval", by_meaning=True, opaque=_spell_object)
+_KEYS = KeyMaker("approval", by_meaning=True, opaque=_spell_object)
 
 
 class Approval(StatefulLayer):
@@ -98,6 +102,10 @@ class Approval(StatefulLayer):
 
         return run
 
+    @property
+    def exposure(self) -> int:
+        return SCOPES if self.approver is None else 0
+
     async def is_needed(self, call: ToolCall) -> bool:
         answer = self.when is None or await consult(call, "Approval(when=)", self.when, call)
         if answer is None:  # A forgotten `return` must not switch approval off.
@@ -134,9 +142,9 @@ class Approval(StatefulLayer):
     def _subject(self, call: ToolCall) -> str:
         instance = ""
         if (receiver := call.tool.parameters.receiver) and not self.store().is_shared:
-            instance = identity(call.arguments[receiver])
+            instance = name_of(call.arguments[receiver])
         tenant = call.session.tenant if call.session else None
-        return digest(repr((call.tool_name, tenant, instance, _SPELLER.inputs(call))))
+        return digest(repr((call.tool_name, tenant, instance, _KEYS.of_inputs(call))))
 
 
 def _restore(token: str) -> Callable[[bool], tuple[Any, str] | None]:

@@ -6,17 +6,21 @@ import re
 from collections.abc import Callable
 from typing import Any, Concatenate, Generic, ParamSpec
 
+from agentguard._support.fingerprint import digest
 from agentguard._support.frameworks import is_control_value, is_pause_value
+from agentguard._support.identity import name_of
 from agentguard._support.locking import LOCK
+from agentguard._support.values import NO_VALUE
 from agentguard.algorithms import claim
 from agentguard.algorithms.claim import Bid, Claim, Ending, Standing
 from agentguard.algorithms.machine import DAY, Holder
 from agentguard.core import settings
-from agentguard.core.call import NO_VALUE, ToolCall, new_call
+from agentguard.core.call import ToolCall, new_call
 from agentguard.core.callbacks import consult, require_callable_from
 from agentguard.core.events import emit
-from agentguard.core.fingerprint import Speller, digest, identity
+from agentguard.core.keys import KeyMaker
 from agentguard.core.layer import Handler
+from agentguard.core.lost_sessions import SCOPES, SCOPES_BY_TENANT
 from agentguard.core.settings import Duration
 from agentguard.core.tool import Tool
 from agentguard.core.unfinished import run_then
@@ -25,9 +29,11 @@ from agentguard.errors import ConfigurationError, OutcomeUnknownError, Validatio
 from agentguard.stores.base import Cell
 from agentguard.stores.placement import LAYERS, Per, Placement, StatefulLayer, find_anonymous_store
 
-_SPELLER = Speller("at_most_once", by_meaning=True)
+_KEYS = KeyMaker("at_most_once", by_meaning=True, unknown_factories="refuse")
 # Beside a business key the arguments are only a cross-check, so a client among them is let be.
-_LENIENT_SPELLER = Speller("at_most_once", by_meaning=True, opaque=lambda value: "")
+_LENIENT_KEYS = KeyMaker(
+    "at_most_once", by_meaning=True, opaque=lambda value: "", unknown_factories="leave out"
+)
 _ANONYMOUS_SESSION = re.compile(r"session=(~\w+):")
 _Arguments = ParamSpec("_Arguments")
 
@@ -99,7 +105,7 @@ class AtMostOnce(StatefulLayer):
         placement = self.place(tool)
 
         async def run(call: ToolCall) -> Any:
-            arguments = digest((_SPELLER if self.key is None else _LENIENT_SPELLER).inputs(call))
+            arguments = digest((_KEYS if self.key is None else _LENIENT_KEYS).of_inputs(call))
             cell = await self._find(call, placement, arguments)
             holder = Holder(call.call_id, cell.store.lease)
             standing = await _bid(call, cell, Bid(holder, arguments))
@@ -121,13 +127,19 @@ class AtMostOnce(StatefulLayer):
 
         return run
 
+    @property
+    def exposure(self) -> int:
+        if self.per is not None:
+            return 0
+        return SCOPES if self.key is None else SCOPES_BY_TENANT
+
     async def _find(self, call: ToolCall, placement: Placement, arguments: str) -> Cell:
         session = call.session
         if self.key is not None:
             business_key = await consult(call, "AtMostOnce(key=)", self.key, call)
             if business_key is None:
                 raise ConfigurationError(f"key= of '{call.tool_name}' returned None")
-            key = digest(_SPELLER.value(call, business_key))
+            key = digest(_KEYS.of_value(call.tool_name, business_key))
             per = _business_scope(call)
         else:
             key = digest(arguments + self._instance_of(call))
@@ -145,7 +157,7 @@ class AtMostOnce(StatefulLayer):
                 f"'{call.tool_name}' is a method, and other processes cannot tell its instances "
                 "apart; in a shared store at_most_once needs key="
             )
-        return identity(call.arguments[receiver])
+        return name_of(call.arguments[receiver])
 
     def _settle(self, key: Any, status: str, result: Any) -> bool:
         if not (isinstance(key, str) and key.startswith(f"{Claim.kind}:")):
@@ -170,7 +182,7 @@ class AtMostOnce(StatefulLayer):
         if self.key is None or len(tools) != 1 or callable(self.per):
             raise ConfigurationError("pass the `key` attribute of the OutcomeUnknownError")
         call = new_call(tools.popitem()[1], (), {})
-        per, key = _business_scope(call), digest(_SPELLER.value(call, business_key))
+        per, key = _business_scope(call), digest(_KEYS.of_value(call.tool_name, business_key))
         return self.cell(self.per or per, call.session, call.tool, True, key=key).key
 
     def tool_of(self, key: str) -> Tool | None:

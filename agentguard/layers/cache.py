@@ -9,17 +9,21 @@ from typing import Any
 from cachetools import FIFOCache
 
 from agentguard._support.copies import is_immutable, private_copy
+from agentguard._support.entries import OPEN, current_session
+from agentguard._support.fingerprint import digest
 from agentguard._support.frameworks import is_control_value
+from agentguard._support.identity import identity
 from agentguard._support.ids import unique_id
 from agentguard._support.locking import LOCK
+from agentguard._support.values import NO_VALUE, SCALARS
 from agentguard.core import clock, settings
-from agentguard.core.call import NO_VALUE, ToolCall, new_call
+from agentguard.core.call import ToolCall, new_call
 from agentguard.core.callbacks import consult, require_callable_from
-from agentguard.core.context import SESSION
 from agentguard.core.drivers import run_sync
 from agentguard.core.events import AUDIENCE, emit
-from agentguard.core.fingerprint import SCALARS, Speller, digest, identity
+from agentguard.core.keys import KeyMaker
 from agentguard.core.layer import Handler
+from agentguard.core.lost_sessions import SCOPES
 from agentguard.core.outcomes import Outcome, classify
 from agentguard.core.settings import Duration
 from agentguard.core.tool import Tool
@@ -27,9 +31,9 @@ from agentguard.core.waiting import Place
 from agentguard.errors import ConfigurationError, ValidationError
 from agentguard.stores.placement import Per, check_per, scope_key, session_of
 
-_SPELLER = Speller("the cache")
+_KEYS = KeyMaker("the cache", in_process=True)
 _LONG_KEY = 256
-_current_session = SESSION.get
+_current_session = current_session
 _is_flat = SCALARS.issuperset
 
 CACHES: "weakref.WeakSet[Cache]" = weakref.WeakSet()
@@ -101,6 +105,10 @@ class Cache:
 
         return run
 
+    @property
+    def exposure(self) -> int:
+        return SCOPES if self.per is None else 0
+
     def shortcut(self, tool: Tool) -> Callable[[tuple[Any, ...], dict[str, Any]], Any] | None:
         """Return a look-up that runs before the layers, for plain arguments outside any session."""
         parameters = tool.parameters
@@ -109,7 +117,7 @@ class Cache:
         fresh, tally, arity = self._shelves[tool.id].fresh, tool.tally, parameters.fixed_arity
 
         def recall(values: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            if AUDIENCE.present or _current_session() is not None:
+            if AUDIENCE.present or OPEN or AUDIENCE.require_session or _current_session():
                 return NO_VALUE
             if kwargs or len(values) != arity:
                 try:
@@ -174,7 +182,9 @@ class _Shelf:
 
     async def key_of(self, call: ToolCall) -> Hashable:
         if self.cache.key is not None:
-            return _SPELLER.value(call, await consult(call, "Cache(key=)", self.cache.key, call))
+            return _KEYS.of_value(
+                call.tool_name, await consult(call, "Cache(key=)", self.cache.key, call)
+            )
         receiver = call.tool.parameters.receiver
         key = _key_of_arguments(call)
         return key if receiver is None else (identity(call.arguments[receiver]), key)
@@ -260,5 +270,5 @@ def _key_of_arguments(call: ToolCall) -> Hashable:
         key := _key_of_values(tuple(call.inputs.values()))
     ):
         return key
-    spelt = _SPELLER.inputs(call)
+    spelt = _KEYS.of_inputs(call)
     return spelt if len(spelt) < _LONG_KEY else digest(spelt)

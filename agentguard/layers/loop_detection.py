@@ -7,11 +7,12 @@ from typing import Any, TypeAlias
 
 from cachetools import TTLCache
 
+from agentguard._support.identity import identity
 from agentguard._support.locking import LOCK
 from agentguard._support.redaction import describe_error
+from agentguard._support.values import SCALARS
 from agentguard.core import clock, settings
 from agentguard.core.call import ToolCall
-from agentguard.core.fingerprint import SCALARS, identity
 from agentguard.core.layer import Handler
 from agentguard.core.origin import is_made_by_model
 from agentguard.core.outcomes import Outcome, classify, original
@@ -64,7 +65,7 @@ class LoopDetector:
 _DEFAULT = LoopDetector()
 
 
-_Call: TypeAlias = tuple[str, Any, str]
+_Call: TypeAlias = tuple[Any, Any, str]
 """Which tool of which instance, a likeness of the arguments, and the tool's name."""
 
 
@@ -127,7 +128,7 @@ class LoopGuard:
         is_comparable = not (tool.polled or tool.is_stream)
 
         async def watched(call: ToolCall, history: _History) -> Any:
-            whose = tool.id + identity(call.arguments[receiver]) if receiver else tool.id
+            whose = (tool.id, identity(call.arguments[receiver])) if receiver else tool.id
             this_call = whose, _likeness(call.inputs), tool.name
             if not tool.polled:
                 history.admit(this_call)

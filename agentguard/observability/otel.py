@@ -5,8 +5,9 @@ import types
 from collections.abc import Awaitable, Generator, Iterator
 from typing import Any, Self
 
+from agentguard._support.values import NO_VALUE
 from agentguard.core import clock, settings
-from agentguard.core.call import NO_VALUE, ToolCall
+from agentguard.core.call import ToolCall
 from agentguard.core.events import AUDIENCE, Event
 from agentguard.core.layer import Handler
 from agentguard.core.origin import models_call_id

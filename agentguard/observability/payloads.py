@@ -13,7 +13,8 @@ from collections.abc import Iterator, Mapping, Set
 from typing import Any
 
 from agentguard._support.redaction import REDACTED, SECRET_NAME, redact_secrets
-from agentguard.core.call import NO_VALUE, ToolCall
+from agentguard._support.values import NO_VALUE
+from agentguard.core.call import ToolCall
 
 OMITTED = "[omitted]"
 """Stands for what is past the size limit, or is not data."""

@@ -6,11 +6,12 @@ import sqlite3
 from pathlib import Path
 from typing import Any
 
+from agentguard._support.entries import current_session
 from agentguard._support.ids import unique_id
 from agentguard._support.redaction import describe_error, redact_line
+from agentguard._support.values import NO_VALUE
 from agentguard.core import clock, settings
-from agentguard.core.call import NO_VALUE, ToolCall
-from agentguard.core.context import SESSION
+from agentguard.core.call import ToolCall
 from agentguard.core.drivers import run_sync
 from agentguard.core.events import AUDIENCE, Event
 from agentguard.core.layer import Handler
@@ -144,7 +145,7 @@ class Recorder:
         if event.name == "call_succeeded":
             return
         call = event.call
-        names = names_of(call.session if call else SESSION.get())
+        names = names_of(call.session if call else current_session())
         if tool := refused_early(event):
             self._record_refusal(event, tool, names)
             return

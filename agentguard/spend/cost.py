@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import cachetools
 
 from agentguard._support.locking import LOCK
+from agentguard._support.values import NO_VALUE
 from agentguard.core import http_errors, settings
-from agentguard.core.call import NO_VALUE, ToolCall
+from agentguard.core.call import ToolCall
 from agentguard.core.callbacks import consult
 from agentguard.core.layer import Handler
 from agentguard.core.pricing import Price, Quote

@@ -5,8 +5,9 @@ from collections.abc import AsyncIterator, Iterator
 from typing import Any, Self
 
 from agentguard._support.frameworks import lineage
+from agentguard._support.values import NO_VALUE
 from agentguard.core.body import body_handler, note_raised
-from agentguard.core.call import NO_VALUE, STARTED, ToolCall, new_call
+from agentguard.core.call import STARTED, ToolCall, new_call
 from agentguard.core.drivers import run_sync
 from agentguard.core.events import report_error
 from agentguard.core.tool import Tool

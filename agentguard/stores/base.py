@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from agentguard._support.copies import private_copy
+from agentguard._support.values import NO_VALUE
 from agentguard.algorithms.machine import FOREVER, Machine
-from agentguard.core.call import NO_VALUE, ToolCall
+from agentguard.core.call import ToolCall
 from agentguard.core.tool import Tool
 
 Reply = TypeVar("Reply")

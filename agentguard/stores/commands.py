@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from agentguard.core.call import NO_VALUE
+from agentguard._support.values import NO_VALUE
 
 
 class Outage(Exception):

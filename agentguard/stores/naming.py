@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from agentguard._support.locking import LOCK
-from agentguard.core.fingerprint import SCALARS
+from agentguard._support.values import SCALARS
 from agentguard.errors import ConfigurationError
 from agentguard.stores.base import Store
 

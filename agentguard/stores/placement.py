@@ -9,14 +9,15 @@ import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar, Literal, TypeAlias
 
+from agentguard._support.entries import current_session
+from agentguard._support.fingerprint import digest
 from agentguard._support.ids import unique_id
 from agentguard._support.locking import LOCK
 from agentguard.algorithms.machine import Machine
 from agentguard.core import settings
 from agentguard.core.call import ToolCall
 from agentguard.core.callbacks import consult, require_callable_from
-from agentguard.core.context import SESSION
-from agentguard.core.fingerprint import Speller, digest
+from agentguard.core.keys import KeyMaker
 from agentguard.core.session import Session, key_part
 from agentguard.core.tool import Tool
 from agentguard.errors import ConfigurationError
@@ -28,7 +29,7 @@ from agentguard.stores.registry import STORES
 Per: TypeAlias = Literal["all", "tool", "session", "tenant"] | Callable[[ToolCall], Any]
 
 _SCOPES = ("all", "tool", "session", "tenant")
-_KEY_SPELLER = Speller("per=")
+_KEYS = KeyMaker("per=")
 _ANONYMOUS: "weakref.WeakValueDictionary[str, Store]" = weakref.WeakValueDictionary()
 
 LAYERS: "weakref.WeakSet[StatefulLayer]" = weakref.WeakSet()
@@ -143,7 +144,7 @@ class StatefulLayer:
 
     def visible_cells(self) -> list[Cell]:
         """Return the current session's or tenant's states, or outside of one, all of them."""
-        session = SESSION.get()
+        session = current_session()
         has_scope = session is not None and (
             self.per == "session" or (self.per == "tenant" and session.tenant is not None)
         )
@@ -218,7 +219,7 @@ async def scope_key(call: ToolCall, per: Callable[[ToolCall], Any]) -> str:
     answer = await consult(call, "per=", per, call)
     if answer is None:
         raise ConfigurationError(f"per= of '{call.tool_name}' returned None instead of a key")
-    return digest(_KEY_SPELLER.value(call, answer))
+    return digest(_KEYS.of_value(call.tool_name, answer))
 
 
 def use_store(target: Any) -> None:

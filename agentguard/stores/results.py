@@ -6,8 +6,8 @@ import types
 import weakref
 from typing import Any
 
-from agentguard._support.copies import private_copy
-from agentguard.core.call import NO_VALUE
+from agentguard._support.copies import private_copy, size_as_tree
+from agentguard._support.values import NO_VALUE
 from agentguard.core.tool import Tool
 
 MAX_BYTES = 4 * 2**20
@@ -24,6 +24,8 @@ def pack(tool: Tool | None, result: Any) -> str | None:
     """Return the result as text, or None if it cannot be stored."""
     # Writing JSON would use up an iterator anywhere in the result, which is still the caller's.
     if (copy := private_copy(result)) is NO_VALUE:
+        return None
+    if size_as_tree(copy) > MAX_BYTES:
         return None
     ways = [(_BY_HINT, True), (_BY_HINT, False), (_AS_IT_IS, True)]
     for way, by_alias in ways if tool else [(_BY_HINT_IF_IT_FITS, True)]:

@@ -10,8 +10,9 @@ from typing import Any, cast
 
 from agentguard._support.ids import unique_id
 from agentguard._support.locking import LOCK, after_fork
+from agentguard._support.values import NO_VALUE
 from agentguard.algorithms.machine import Machine
-from agentguard.core.call import NO_VALUE, ToolCall
+from agentguard.core.call import ToolCall
 from agentguard.core.drivers import run_sync
 from agentguard.core.events import emit
 from agentguard.core.tool import Tool

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from agentguard.core.call import NO_VALUE, ToolCall
+from agentguard._support.values import NO_VALUE
+from agentguard.core.call import ToolCall
 from agentguard.core.events import AUDIENCE, Event
 from agentguard.core.layer import Handler
 from agentguard.core.outcomes import original

@@ -10,8 +10,8 @@ from typing import Any
 
 from agentguard._support.kinds import Kind
 from agentguard._support.locking import LOCK
+from agentguard._support.values import NO_VALUE
 from agentguard.core import clock, settings
-from agentguard.core.call import NO_VALUE
 from agentguard.core.context import CALL
 from agentguard.core.drivers import run_sync
 from agentguard.core.settings import Duration

@@ -11,8 +11,8 @@ from typing import Any
 from unittest import SkipTest
 
 from agentguard._support.redaction import REDACTED, printable
+from agentguard._support.values import NO_VALUE
 from agentguard.core import settings
-from agentguard.core.call import NO_VALUE
 from agentguard.core.drivers import run_sync
 from agentguard.errors import ConfigurationError
 from agentguard.observability.endings import SUCCEEDED

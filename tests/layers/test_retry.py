@@ -7,7 +7,6 @@ import tenacity
 
 from agentguard import (
     ConcurrencyLimiter,
-    ConfigurationError,
     ModelRetry,
     Retry,
     ToolTimeoutError,
@@ -149,6 +148,4 @@ def test_bind_carries_the_deadline_and_the_retry_count_into_a_thread(clock):
 
     with session() as run:
         attempt(outer)
-        with pytest.raises(ConfigurationError, match="reads the stream"):
-            run.bind(lambda: (yield))
     assert script.calls == 3

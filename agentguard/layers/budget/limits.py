@@ -3,10 +3,11 @@
 from decimal import Decimal
 from typing import Any
 
+from agentguard._support.entries import current_session
 from agentguard.algorithms.ledger import UNLIMITED, Allowance, Ledger
 from agentguard.algorithms.machine import DAY
 from agentguard.core import settings
-from agentguard.core.context import SESSION
+from agentguard.core.lost_sessions import LIMITS_COST, LIMITS_MODEL_CALLS, LIMITS_TOOL_CALLS
 from agentguard.core.session import Session
 from agentguard.core.settings import Duration
 from agentguard.core.usage import Amounts, Usage, to_picos
@@ -84,6 +85,11 @@ class Budget(StatefulLayer):
         super().__init__(rules, name, store, per)
         self.key_suffix = f"/{rules.period:.15g}s" if rules.period else ""
         self._latest_own: Cell | None = None
+        self.reach = (
+            LIMITS_COST * self.caps_cost
+            | LIMITS_TOOL_CALLS * (self.limits.tool_calls != UNLIMITED)
+            | LIMITS_MODEL_CALLS * (min(self.limits[2:]) != UNLIMITED)
+        )
 
     @property
     def usage(self) -> Usage:
@@ -122,7 +128,7 @@ class Budget(StatefulLayer):
         return self._latest_own
 
     def visible_cells(self) -> list[Cell]:
-        current = SESSION.get()
+        current = current_session()
         if self.is_a_sessions_own:
             for session in current.outwards() if current else ():
                 if self in session.budgets:

@@ -14,6 +14,7 @@ from typing import Any
 from agentguard.core import clock
 from agentguard.core.call import ToolCall
 from agentguard.core.layer import Handler
+from agentguard.core.waiting import event_loop
 from agentguard.errors import ToolTimeoutError
 
 _this_thread = threading.local()
@@ -64,7 +65,7 @@ def cancel_when_late(
     expire: Callable[[ToolCall], ToolTimeoutError],
 ) -> Handler:
     async def run(call: ToolCall) -> Any:
-        loop = asyncio.get_running_loop()
+        loop = event_loop(call.tool.name)
         task = asyncio.current_task(loop)
         assert task is not None
         alarms = getattr(_this_thread, "alarms", None)
