@@ -9,7 +9,6 @@ from agentguard.core.call import ToolCall, current_call
 from agentguard.core.events import Event
 from agentguard.core.layer import Handler, Layer
 from agentguard.core.origin import called_by_model
-from agentguard.core.outcomes import feedback_for, signal_in
 from agentguard.core.pricing import Cost
 from agentguard.core.session import Session
 from agentguard.core.tool import Tool
@@ -37,6 +36,7 @@ from agentguard.core.types import (
 )
 from agentguard.core.usage import Usage
 from agentguard.core.waiting import sleep
+from agentguard.failures import Failure, feedback_for, register_client, signal_in
 from agentguard.guard import ensure_guarded, guard, tool_of
 from agentguard.layers.approval import Approval
 from agentguard.layers.at_most_once import AtMostOnce
@@ -105,6 +105,7 @@ __all__ = [
     "ConfigurationError",
     "Cost",
     "Event",
+    "Failure",
     "FallbackExceptionGroup",
     "HallucinationError",
     "HallucinationResult",
@@ -148,6 +149,7 @@ __all__ = [
     "feedback_for",
     "guard",
     "model_session",
+    "register_client",
     "run_agent",
     "session",
     "signal_in",

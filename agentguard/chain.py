@@ -1,6 +1,5 @@
 """Turns checked keywords into a tool's layers, in order."""
 
-import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -22,7 +21,6 @@ from agentguard.errors import ConfigurationError
 from agentguard.layers.budget import Spending
 from agentguard.layers.fallback import Fallback
 from agentguard.layers.loop_detection import LoopGuard
-from agentguard.layers.retry import Retry
 from agentguard.layers.timeout import Deadline, Timeout
 
 _VALIDATION = (ValidateArguments, ValidateBySchema)
@@ -38,7 +36,7 @@ def assemble(tool: Tool, options: Mapping[str, Any]) -> None:
     if options.get("injected"):
         tool.parameters = tool.parameters.with_injected(options["injected"])
     tool.price = options.get("cost") or FREE
-    tool.idempotent = options.get("idempotent", False)
+    tool.idempotent = options.get("idempotent") or options.get("read_only", False)
     tool.polled = options.get("polled", False)
     tool.observing = options.get("mode") == "observe"
     tool.at_most_once = bool(options.get("at_most_once"))
@@ -66,14 +64,7 @@ def _add_short_chain(tool: Tool, layers: list[Layer], options: Mapping[str, Any]
     get = options.get
     idle = {Announce, LoopGuard} | (set() if get("budget") or get("cost") else {Spending})
     layers = [layer for layer in layers if type(layer) not in idle]
-    validation = [layer for layer in layers[:1] if isinstance(layer, _VALIDATION)]
-    match layers[len(validation) :]:
-        case [Retry() as retry, *rest] if retry.max_retries:
-            attempt = _compose(rest, tool)
-            tool.chain = _compose(validation, tool, attempt)
-            tool.after_error = functools.partial(retry.take_over, attempt)
-        case _:
-            tool.chain = _compose(layers, tool)
+    tool.chain = _compose(layers, tool)
     if get("cache") and not get("custom_validators") and not get("schema"):
         tool.recall = options["cache"].shortcut(tool)
 

@@ -57,8 +57,9 @@ def guard(function: Any = None, /, **options: Unpack[Options]) -> Any:
         name: The tool's name, if not the function's.
         cost: The price of an attempt: a number, a `Cost` or an `LLMCost`.
         idempotent: The tool is safe to repeat, also after a timeout.
+        read_only: The tool has no side effects, and so is idempotent.
         polled: Repeating the tool is no loop.
-        ignore: The tool's exception types that are answers, not failures.
+        ignore: The tool's errors that are answers, not failures: types, or `f(error) -> bool`.
         injected: Parameters that a framework fills, beyond those that their hints give away.
         policy: A `Policy`. The keywords given here win over it.
         layers: Your own `Layer`s, outermost first.

@@ -5,6 +5,7 @@ from decimal import Decimal
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypedDict, Unpack
 
+from agentguard._support.kinds import Kind, kind_of
 from agentguard.core import settings
 from agentguard.core.call import ToolCall
 from agentguard.core.events import Listener, check_listeners
@@ -12,6 +13,7 @@ from agentguard.core.layer import Layer
 from agentguard.core.pricing import Price
 from agentguard.core.settings import Duration
 from agentguard.errors import ConfigurationError
+from agentguard.failures import Ignore
 from agentguard.layers.approval import Approval
 from agentguard.layers.at_most_once import AtMostOnce
 from agentguard.layers.budget import Budget
@@ -49,8 +51,9 @@ class Options(TypedDict, total=False):
     name: str | None
     cost: float | Decimal | Price | None
     idempotent: bool
+    read_only: bool
     polled: bool
-    ignore: type[Exception] | Sequence[type[Exception]] | None
+    ignore: Ignore | Sequence[Ignore] | None
     injected: Sequence[str] | None
     layers: Sequence[Layer] | None
     on_event: Listener | Sequence[Listener] | None
@@ -103,6 +106,8 @@ def check_options(owner: str, options: Mapping[str, Any]) -> dict[str, Any]:
         raise settings.unknown_option(owner, name, list(_CHECKS))
     if options.get("retry") is not None and options.get("max_retries") is not None:
         raise ConfigurationError("give retry= or max_retries=, not both")
+    if options.get("read_only") and options.get("idempotent") is False:
+        raise ConfigurationError("a read_only tool is idempotent; leave out idempotent=False")
     checked = {
         name: None if value is None and name not in _NEVER_NONE else _CHECKS[name](name, value)
         for name, value in options.items()
@@ -137,6 +142,14 @@ def _verifier(name: str, value: Any) -> Any:
     return _instance(ResponseVerifier, switch=True)(name, value)
 
 
+def _ignored(name: str, value: Any) -> Any:
+    if isinstance(value, type) or not callable(value):
+        return settings.exception_types(name, value)[0]
+    if kind_of(value) is not Kind.FUNCTION:
+        raise settings.invalid(name, "Exception classes or a plain function", value)
+    return settings.callback(name, value)
+
+
 def _mode(name: str, value: Any) -> Any:
     if value not in ("enforce", "observe"):
         raise settings.invalid(name, "'enforce' or 'observe'", value)
@@ -153,7 +166,7 @@ def _own_layer(name: str, value: Any) -> Any:
 
 check_budgets = _each(_instance(Budget))
 
-_NEVER_NONE = ("validate_input", "validate_output", "idempotent", "polled", "mode")
+_NEVER_NONE = ("validate_input", "validate_output", "idempotent", "read_only", "polled", "mode")
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "validate_input": settings.flag,
     "schema": _instance(Mapping),
@@ -176,8 +189,9 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "name": settings.text,
     "cost": lambda name, value: value if isinstance(value, Price) else Price(value),
     "idempotent": settings.flag,
+    "read_only": settings.flag,
     "polled": settings.flag,
-    "ignore": settings.exception_types,
+    "ignore": _each(_ignored),
     "injected": _each(settings.text),
     "layers": _each(_own_layer),
     "on_event": lambda name, value: check_listeners(value),

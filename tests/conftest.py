@@ -4,6 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from agentguard import configure
+from tests.support import optional, redis
 from tests.support.http import Service
 from tests.support.kinds import KINDS, SINGLE_VALUE_KINDS
 
@@ -58,3 +59,23 @@ def single(request):
 def service():
     with Service() as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def _redis_is_installed():
+    if not redis.is_installed():
+        optional.lacking("redis-server is not installed; on Debian, apt-get install redis-server")
+
+
+@pytest.fixture(scope="session")
+def redis_server(_redis_is_installed, tmp_path_factory):
+    """One server for all the tests that do it no harm."""
+    with redis.RedisServer(tmp_path_factory.mktemp("redis")) as server:
+        yield server
+
+
+@pytest.fixture
+def own_redis(_redis_is_installed, tmp_path):
+    """A server with the durable settings, to pause and to kill."""
+    with redis.RedisServer(tmp_path, *redis.DURABLE) as server:
+        yield server

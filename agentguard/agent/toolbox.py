@@ -22,7 +22,7 @@ from agentguard.core import settings
 from agentguard.core.drivers import run_sync
 from agentguard.core.events import emit
 from agentguard.core.origin import called_by_model
-from agentguard.core.outcomes import feedback_for, original, signal_in
+from agentguard.core.outcomes import original
 from agentguard.errors import (
     AgentGuardError,
     ApprovalRequired,
@@ -30,6 +30,7 @@ from agentguard.errors import (
     UnknownToolError,
     ValidationError,
 )
+from agentguard.failures import feedback_for, signal_in
 from agentguard.guard import ensure_guarded
 from agentguard.policy import Options, Policy
 from agentguard.sessions import current_session

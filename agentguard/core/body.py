@@ -60,5 +60,5 @@ def _refuse_unguarded_work(tool: Tool, value: Any) -> None:
 
 def note_raised(call: ToolCall, error: BaseException) -> None:
     call.stage = RAISED
-    if call.tool.at_most_once and classify(error, call).did_not_act:
+    if call.tool.at_most_once and not classify(error, call).effect:
         call.stage = RAISED_WITHOUT_ACTING

@@ -186,7 +186,7 @@ def _resumed(context: Context[Any, Any]) -> tuple[str, object, Context[Any, Any]
 class RemoteToolError(AnomalousResponseError):
     """An MCP server answered with `is_error`. `response` is its `CallToolResult`.
 
-    It counts against a breaker. The tool may have acted, so only an idempotent one is retried.
+    Unless its text blames the call, it counts against a breaker, and an idempotent tool is retried.
     """
 
     code = "remote_tool_error"

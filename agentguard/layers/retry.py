@@ -1,22 +1,22 @@
 """Tries again after a failure, when that is safe. Tenacity takes over at the first failure."""
 
-import contextlib
 import logging
 import random
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
+from agentguard._support.consumables import Bookmarks
 from agentguard._support.redaction import describe_error
-from agentguard.core import http_errors, settings
+from agentguard.core import settings
 from agentguard.core.call import WAITING, ToolCall
 from agentguard.core.callbacks import consult, require_callable_from
 from agentguard.core.events import emit
 from agentguard.core.layer import Handler
-from agentguard.core.outcomes import Outcome, classify, original
+from agentguard.core.outcomes import classify, original
 from agentguard.core.settings import Duration
 from agentguard.core.tool import Tool
 from agentguard.core.waiting import sleep
-from agentguard.errors import AnomalousResponseError
+from agentguard.failures import Effect, causes, note
 
 if TYPE_CHECKING:
     from tenacity import RetryCallState, Retrying
@@ -64,6 +64,7 @@ class Retry:
         require_callable_from(tool, "Retry(on=)", self._on)
 
         async def run(call: ToolCall) -> Any:
+            vars(call)["bookmarks"] = Bookmarks(dict(enumerate(call.args)) | call.kwargs)
             try:
                 return await inner(call)
             except Exception as error:
@@ -111,7 +112,7 @@ class Retry:
             own = backoff(state)
             if own > self.max_delay:  # Calls that have all reached the cap still spread out.
                 own = self.max_delay * (1 if self.wait else random.uniform(0.5, 1))
-            return max(own, _asked_to_wait(state) or 0.0)
+            return max(own, classify(state.outcome.exception(), call).retry_after or 0.0)
 
         def must_stop(state: "RetryCallState") -> bool:
             wait, time_left = state.upcoming_sleep, call.time_to_wait
@@ -126,14 +127,14 @@ class Retry:
     async def _may_retry(self, call: ToolCall, error: Exception) -> bool:
         verdict = classify(error, call)
         tool, cause = call.tool, original(error)
-        if verdict.outcome is not Outcome.FAILED or call.has_yielded or _was_retried(call, cause):
+        if not verdict.can_retry or call.has_yielded or _was_retried(call, cause):
             return False
         if tool.at_most_once and call.may_have_acted:
             return _note(cause, _AT_MOST_ONCE.format(tool.name))
-        if verdict.may_have_acted and not tool.idempotent:
+        if verdict.effect is Effect.POSSIBLE and not tool.idempotent:
             return _note(cause, _NOT_IDEMPOTENT.format(tool.name))
-        if http_errors.header_of(cause, "X-Should-Retry") == "false":
-            return False
+        if consumed := vars(call)["bookmarks"].rewind(call.inputs):
+            return _note(cause, f"agentguard did not retry: '{consumed}' has been read.")
         return self._on is None or bool(await consult(call, "Retry(on=)", self._on, cause))
 
 
@@ -144,14 +145,6 @@ async def _back_off(call: ToolCall, failure: Exception, delay: float) -> None:
         await sleep(call, delay)
     call.tool.tally.retries += 1
     call.begin_next_attempt()
-
-
-def _asked_to_wait(state: "RetryCallState") -> float | None:
-    failure = state.outcome.exception() if state.outcome else None
-    assert failure is not None
-    if isinstance(failure, AnomalousResponseError):
-        return failure.retry_after
-    return http_errors.retry_after_of(failure)
 
 
 def _mark_retried(call: ToolCall, error: Exception) -> None:
@@ -166,13 +159,9 @@ def _was_retried(call: ToolCall, error: BaseException) -> bool:
         return False
     if isinstance(error, BaseExceptionGroup):
         return any(_was_retried(call, member) for member in error.exceptions)
-    return any(
-        link is known for link in http_errors.causes(error) for known in call.already_retried
-    )
+    return any(link is known for link in causes(error) for known in call.already_retried)
 
 
-def _note(error: BaseException, note: str) -> bool:
-    if note not in getattr(error, "__notes__", ()):
-        with contextlib.suppress(AttributeError):  # The exception may be frozen.
-            error.add_note(note)
+def _note(error: BaseException, text: str) -> bool:
+    note(error, text)
     return False

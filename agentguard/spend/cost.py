@@ -7,14 +7,16 @@ import cachetools
 
 from agentguard._support.locking import LOCK
 from agentguard._support.values import NO_VALUE
-from agentguard.core import http_errors, settings
+from agentguard.core import settings
 from agentguard.core.call import ToolCall
 from agentguard.core.callbacks import consult
 from agentguard.core.layer import Handler
+from agentguard.core.outcomes import classify
 from agentguard.core.pricing import Price, Quote
 from agentguard.core.tool import Tool
 from agentguard.core.usage import Amounts
 from agentguard.errors import ConfigurationError
+from agentguard.failures import Effect
 from agentguard.spend import requests, streams
 from agentguard.spend.figures import Consumption, ModelRequest, TokenUsage, read, service_of
 from agentguard.spend.prices import Prices, PriceTable, Tariff
@@ -110,7 +112,8 @@ class LLMCost(Price):
         self, call: ToolCall, value: Any, error: BaseException | None
     ) -> Amounts | None:
         tariff, service, meter = _attempt_of(call)
-        if error is not None and not meter.has_begun and _was_rejected(error):
+        is_unanswered = error is not None and not meter.has_begun and value is NO_VALUE
+        if is_unanswered and error and classify(error, call).effect <= Effect.TURNED_AWAY:
             return Amounts(requests=1)
         if self._usage is not None:
             used = None if value is NO_VALUE else await self._ask_usage(call, value, error)
@@ -236,14 +239,6 @@ def _ask_for_a_cap(call: ToolCall, arguments: dict[str, Any]) -> str:
         f"'{call.tool_name}' is under a cost or token limit, but nothing caps its output, so it "
         f"could pass that limit; set {requests.cap_parameter(call, arguments)}"
     )
-
-
-def _was_rejected(error: BaseException) -> bool:
-    """Whether the model surely did no work. A 408 or a 499 may come after it began."""
-    status = http_errors.status_of(error)
-    if status is None:
-        return http_errors.never_connected(error)
-    return status < 500 and status not in (408, 499)
 
 
 _sizes: cachetools.LRUCache[str, int] = cachetools.LRUCache(_REMEMBERED_RESPONSES)

@@ -1,33 +1,10 @@
 import contextlib
-import os
 
 import pytest
 
 from agentguard import configure
 from agentguard._support.ids import unique_id
 from agentguard.stores.registry import STORES
-from tests.support import redis
-
-
-@pytest.fixture(scope="session")
-def _redis_is_installed():
-    if not redis.is_installed():
-        stop = pytest.fail if os.environ.get("CI", "").lower() in ("true", "1") else pytest.skip
-        stop("redis-server is not installed; on Debian, apt-get install redis-server")
-
-
-@pytest.fixture(scope="session")
-def redis_server(_redis_is_installed, tmp_path_factory):
-    """One server for all the tests that do it no harm."""
-    with redis.RedisServer(tmp_path_factory.mktemp("redis")) as server:
-        yield server
-
-
-@pytest.fixture
-def own_redis(_redis_is_installed, tmp_path):
-    """A server with the durable settings, to pause and to kill."""
-    with redis.RedisServer(tmp_path, *redis.DURABLE) as server:
-        yield server
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """A scripted HTTP service on loopback."""
 
+import json
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -9,7 +10,7 @@ HANG_UP = "hang up"
 
 
 class Service:
-    """Answers each request with the next reply: a status, `(status, headers)`, or a mishap."""
+    """Gives each request the next reply: a mishap, a status, or `(status, headers, body)`."""
 
     def __init__(self):
         self.replies = [200]
@@ -26,15 +27,17 @@ class Service:
                     service._closing.wait(30)
                 if reply in (HANG, HANG_UP):
                     return
-                status, headers = reply if isinstance(reply, tuple) else (reply, {})
+                status, headers, *body = reply if isinstance(reply, tuple) else (reply, {})
+                body = body[0] if body else {"data": []}
+                body = body if isinstance(body, bytes) else json.dumps(body).encode()
                 self.send_response(status)
-                for name, value in {"Content-Type": "application/json", **headers}.items():
-                    self.send_header(name, value)
-                self.send_header("Content-Length", "12")
+                usual = {"Content-Type": "application/json", "Content-Length": len(body)}
+                for name, value in (usual | headers).items():
+                    self.send_header(name, str(value))
                 self.end_headers()
-                self.wfile.write(b'{"data": []}')
+                self.wfile.write(body)
 
-            do_POST = do_GET
+            do_POST = do_PUT = do_GET
 
             def log_message(self, *args):
                 pass

@@ -70,7 +70,8 @@ def run(client, url, seconds=20, **options):
 @pytest.mark.parametrize("reply", [408, 429, 500, 503, HANG_UP])
 def test_a_failure_is_retried(client, service, reply):
     service.replies = [reply, 200]
-    assert run(client, service.url, max_retries=2) is None
+    only_posts = client is with_aiohttp
+    assert run(client, service.url, max_retries=2, idempotent=only_posts) is None
     assert service.requests == 2
 
 
