@@ -7,10 +7,10 @@ from typing import Any
 from agentguard.agent.reading import read_arguments
 from agentguard.arguments import ValidateBySchema
 from agentguard.core.call import new_call
-from agentguard.core.events import AUDIENCE, report_error
 from agentguard.core.lost_sessions import LIMITS_COST, LIMITS_MODEL_CALLS, check_session
+from agentguard.core.reports import report_bad_arguments
+from agentguard.core.runtime import RUNTIME
 from agentguard.core.session import Session
-from agentguard.core.tool import Tool
 from agentguard.errors import ValidationError
 from agentguard.guard import tool_of
 from agentguard.sessions import current_session
@@ -22,19 +22,14 @@ def argument_checker(name: str, schema: Mapping[str, Any]) -> Callable[[Any], di
     `check` takes a dict or the model's text, and returns the arguments by name. It raises
     `ValidationError`, which counts as a refused call of the tool.
     """
-    tool = Tool(lambda **arguments: None, name)
-    validation = ValidateBySchema(tool, schema)
+    validation = ValidateBySchema(name, schema)
 
     def check(sent: Any) -> dict[str, Any]:
-        call = new_call(tool, (), {})
         try:
-            call.kwargs = read_arguments(name, sent)
-            validation.examine(call)
+            return validation.check(read_arguments(name, sent))
         except ValidationError as error:
-            tool.tally.calls += 1
-            report_error(call, error)
+            report_bad_arguments(error)
             raise
-        return call.kwargs
 
     return check
 
@@ -45,7 +40,7 @@ def model_session() -> Session | None:
     Raises:
         ConfigurationError: The request seems to have lost a session that would have limited it.
     """
-    check_session("model", LIMITS_COST | LIMITS_MODEL_CALLS, AUDIENCE.require_session)
+    check_session("model", LIMITS_COST | LIMITS_MODEL_CALLS, RUNTIME.require_session)
     return current_session()
 
 
@@ -64,7 +59,8 @@ def approval_check(function: Callable[..., Any]) -> Callable[..., Awaitable[bool
 
     async def check(*args: Any, **kwargs: Any) -> bool:
         call = new_call(tool, (*receiver, *args), kwargs)
-        tool.check_arguments(call)
+        if tool.validation:
+            tool.validation.examine(call)
         return bool(await approval.is_needed(call))
 
     return check

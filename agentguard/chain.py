@@ -1,113 +1,145 @@
-"""Turns checked keywords into a tool's layers, in order."""
+"""Turns a function and its checked keywords into a tool and its layers, in order."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from agentguard.arguments import (
-    CustomValidators,
-    OutputValidators,
-    ValidateArguments,
-    ValidateBySchema,
-    ValidateOutput,
-)
-from agentguard.core.body import body_handler
+from agentguard._support.locking import LOCK
+from agentguard._support.parameters import Parameters
+from agentguard.arguments import CustomValidators, OutputValidators, ValidateOutput, validation_of
+from agentguard.core.body import Body, body_handler
 from agentguard.core.callbacks import require_callable_from
-from agentguard.core.events import Announce
-from agentguard.core.layer import Handler, Layer, ResultCheck
+from agentguard.core.layer import Handler, ResultCheck
 from agentguard.core.pricing import FREE
+from agentguard.core.runtime import RUNTIME
 from agentguard.core.streams import Pump, item_handler
 from agentguard.core.tool import Tool
+from agentguard.core.wrappers import chain_of, guarded_function
 from agentguard.errors import ConfigurationError
+from agentguard.kit.admission import Admission, Repeats
+from agentguard.kit.gates import Gate
 from agentguard.layers.budget import Spending
 from agentguard.layers.fallback import Fallback
 from agentguard.layers.loop_detection import LoopGuard
 from agentguard.layers.timeout import Deadline, Timeout
 
-_VALIDATION = (ValidateArguments, ValidateBySchema)
 _CONTRADICTIONS = (
     ("at_most_once", "cache", "a result that expires or is evicted would run the tool again"),
     ("at_most_once", "fallback", "the fallback would act after an attempt that may have acted"),
 )
 
 
-def assemble(tool: Tool, options: Mapping[str, Any]) -> None:
-    """Set the tool's facts from the options, and compose its chains."""
-    _reject_contradictions(tool, options)
-    if options.get("injected"):
-        tool.parameters = tool.parameters.with_injected(options["injected"])
-    tool.price = options.get("cost") or FREE
-    tool.idempotent = options.get("idempotent") or options.get("read_only", False)
-    tool.polled = options.get("polled", False)
-    tool.observing = options.get("mode") == "observe"
-    tool.at_most_once = bool(options.get("at_most_once"))
-    tool.has_fallback = bool(options.get("fallback"))
-    tool.has_approval = bool(options.get("approval"))
-    tool.ignore = options.get("ignore") or ()
-    tool.listeners = options.get("on_event") or ()
-    tool.attempt_limit = min(filter(None, map(options.get, ("timeout", "deadline"))), default=0.0)
-    require_callable_from(tool, "the cost", *tool.price.callbacks)
+class Chain:
+    """A tool inside its layers. Each guarded function has one, which a test may assemble anew.
 
-    layers = [layer for layer in _layers(tool, options) if layer]
-    tool.exposure = tool.price.exposure
-    for layer in layers:
-        tool.exposure |= getattr(layer, "exposure", 0)
-    tool.result_checks = tuple(layer for layer in layers if isinstance(layer, ResultCheck))
-    tool.chain = tool.full_chain = _compose(layers, tool)
-    tool.after_error = None
-    # The user's own layers are promised a single `wrap`, so with any of them there is one chain.
-    if not tool.listeners and not options.get("layers"):
-        _add_short_chain(tool, layers, options)
+    Attributes:
+        own: The checked keywords that it was guarded with.
+        policy: Those of its policy.
+        code: Its guarded function's, by which that is known.
+    """
+
+    code: Any = None
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        own: Mapping[str, Any],
+        policy: Mapping[str, Any],
+        id: str | None = None,
+        parameters: Parameters | None = None,
+    ) -> None:
+        self.body = Body(function)
+        self._assemble(function, own, policy, id, parameters)
+        with LOCK:
+            RUNTIME.chains.add(self)
+        for override in tuple(RUNTIME.overrides):
+            override(self)
+
+    def reassemble(self, own: Mapping[str, Any], policy: Mapping[str, Any]) -> None:
+        self._assemble(self.tool.function, own, policy, self.tool.id, self.tool.parameters)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        recipe = self.tool.function, dict(self.own), dict(self.policy), self.tool.id
+        return Chain, recipe, {"code": self.code}
+
+    def _assemble(
+        self,
+        function: Callable[..., Any],
+        own: Mapping[str, Any],
+        policy: Mapping[str, Any],
+        id: str | None,
+        parameters: Parameters | None,
+    ) -> None:
+        options = {**policy, **own}
+        price = options.get("cost") or FREE
+        tool = Tool.of(function, price, own, policy, id=id, parameters=parameters)
+        _reject_contradictions(tool)
+        checks = _result_checks(options)
+        tool = dataclasses.replace(tool, validation=validation_of(tool), result_checks=checks)
+        require_callable_from(tool, "the cost", *price.callbacks)
+        layers = [layer for layer in _layers(tool) if layer]
+        handler: Handler = (item_handler if tool.is_stream else body_handler)(tool, self.body)
+        exposure = price.exposure
+        for layer in reversed(layers):
+            exposure |= getattr(layer, "exposure", 0)
+            if not callable(handler := layer.wrap(handler, tool)):
+                raise ConfigurationError(f"{type(layer).__name__}.wrap must return a handler")
+        self.own, self.policy, self.tool = own, policy, tool
+        self.handler, self.exposure = handler, exposure
+        self.has_listeners = bool(options.get("on_event"))
 
 
-def _add_short_chain(tool: Tool, layers: list[Layer], options: Mapping[str, Any]) -> None:
-    """Compose what a successful call needs if it has no session and no listener."""
-    get = options.get
-    idle = {Announce, LoopGuard} | (set() if get("budget") or get("cost") else {Spending})
-    layers = [layer for layer in layers if type(layer) not in idle]
-    tool.chain = _compose(layers, tool)
-    if get("cache") and not get("custom_validators") and not get("schema"):
-        tool.recall = options["cache"].shortcut(tool)
-
-
-def _layers(tool: Tool, options: Mapping[str, Any]) -> Iterator[Any]:
+def _layers(tool: Tool) -> Iterator[Any]:
     """Yield the layers, outermost first, and something falsy for each one that is switched off."""
-    get = options.get
-    own_layers = get("layers") or ()
+    get = tool.options.get
+    own = get("layers") or ()
+    per_attempt = [layer for layer in own if getattr(layer, "per_attempt", False)]
+    inside = [layer for layer in per_attempt if not isinstance(layer, Gate)]
+    gates = [*map(get, ("circuit_breaker", "rate_limit", "concurrency_limit")), *per_attempt]
     spending = Spending(get("budget") or (), tool)
-    yield Announce()
-    if get("validate_input", not tool.price.is_model_call):
-        schema = get("schema")
-        validation = ValidateArguments(tool) if schema is None else ValidateBySchema(tool, schema)
-        tool.check_arguments = validation.examine
-        yield validation
-    yield get("custom_validators") and CustomValidators(options["custom_validators"])
+    requesters = [gate.requester(tool) for gate in gates if isinstance(gate, Gate)]
+    admission = Admission([*requesters, spending], tool, always_holds=bool(inside))
+
+    yield tool.validation
+    yield get("custom_validators") and CustomValidators(tool.options["custom_validators"])
     yield LoopGuard()
-    yield from (layer for layer in own_layers if not getattr(layer, "per_attempt", False))
-    yield get("fallback") and Fallback(options["fallback"], tool, spending)
+    yield from (layer for layer in own if layer not in per_attempt)
+    yield get("fallback") and Fallback(_fallbacks(tool), Admission([spending], tool).check)
     # The deadline starts here so that it covers waiting for a duplicate. Approval stops its clock.
-    yield get("deadline") and Deadline(options["deadline"])
+    yield get("deadline") and Deadline(tool.options["deadline"])
     yield from map(get, ("cache", "at_most_once", "approval", "retry"))
-    yield from map(get, ("circuit_breaker", "rate_limit", "concurrency_limit"))
-    yield spending
-    yield from (layer for layer in own_layers if getattr(layer, "per_attempt", False))
+    yield admission
+    yield from inside
+    yield inside and Repeats(admission)
     yield tool.is_stream and Pump()
-    yield get("output_validators") and OutputValidators(options["output_validators"], tool)
-    yield get("verify_response")
-    yield get("validate_output") and ValidateOutput(tool)
+    yield from tool.result_checks
     yield tool.price.layer
-    yield (get("timeout") or get("deadline")) and Timeout(get("timeout"))
+    yield tool.time_limit and Timeout(get("timeout"))
 
 
-def _compose(layers: Sequence[Any], tool: Tool, inner: Handler | None = None) -> Handler:
-    handler = inner or (item_handler(tool) if tool.is_stream else body_handler(tool))
-    for layer in reversed(layers):
-        handler = layer.wrap(handler, tool)
-        if not callable(handler):
-            raise ConfigurationError(f"{type(layer).__name__}.wrap must return a handler")
-    return handler
+def _fallbacks(tool: Tool) -> list[Callable[..., Any]]:
+    """Another model's `create` spends money just as the tool does, so it cannot run bare."""
+    metering = {keyword: tool.options.get(keyword) for keyword in ("name", "cost", "budget")}
+    return [
+        guarded_function(Chain(other, metering, {}))
+        if tool.price.covers(other) and chain_of(other) is None
+        else other
+        for other in tool.options["fallback"]
+    ]
 
 
-def _reject_contradictions(tool: Tool, options: Mapping[str, Any]) -> None:
+def _result_checks(options: Mapping[str, Any]) -> tuple[ResultCheck, ...]:
+    validators = options.get("output_validators")
+    checks = (
+        validators and OutputValidators(validators),
+        options.get("verify_response"),
+        options.get("validate_output") and ValidateOutput(),
+    )
+    return tuple(check for check in checks if check)
+
+
+def _reject_contradictions(tool: Tool) -> None:
+    options = tool.options
     for first, second, reason in _CONTRADICTIONS:
         if options.get(first) and options.get(second):
             raise ConfigurationError(

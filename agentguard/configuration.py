@@ -5,21 +5,14 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from agentguard.core import settings
-from agentguard.core.events import AUDIENCE, Listener, check_listeners
-from agentguard.stores.placement import use_store
+from agentguard.core.events import Listener, check_listeners
+from agentguard.core.runtime import RUNTIME
+from agentguard.stores.opening import use_store
 
 if TYPE_CHECKING:
     from agentguard.observability.recorder import Recorder
 
 _UNCHANGED: Any = object()
-
-
-class _InForce:
-    listeners: tuple[Listener, ...] = ()
-    recorder: "Recorder | None" = None
-
-
-IN_FORCE = _InForce()
 
 
 @settings.checked
@@ -54,19 +47,19 @@ def configure(
     if record is not _UNCHANGED:
         use_recorder(recorder)
     if require_session is not _UNCHANGED:
-        AUDIENCE.require_session = require_session
+        RUNTIME.require_session = require_session
 
 
 def use_listeners(listeners: tuple[Listener, ...]) -> None:
-    for listener in IN_FORCE.listeners:
-        AUDIENCE.remove(listener=listener)
-    IN_FORCE.listeners = listeners
+    for listener in RUNTIME.configured:
+        RUNTIME.detach(listener=listener)
+    RUNTIME.configured = listeners
     for listener in listeners:
-        AUDIENCE.add(listener=listener)
+        RUNTIME.attach(listener=listener)
 
 
 def use_recorder(recorder: "Recorder | None") -> None:
-    previous, IN_FORCE.recorder = IN_FORCE.recorder, recorder
+    previous, RUNTIME.recorder = RUNTIME.recorder, recorder
     if recorder is previous:
         return
     if previous is not None:

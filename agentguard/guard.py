@@ -1,28 +1,17 @@
 """The `guard` decorator."""
 
-import functools
 import inspect
 import types
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeVar, Unpack, cast, overload
+from typing import Any, TypeVar, Unpack, cast, overload
 
-from agentguard._support.kinds import underlying
-from agentguard._support.locking import LOCK
-from agentguard.chain import assemble
+from agentguard.chain import Chain
 from agentguard.core import settings
-from agentguard.core.drivers import DRIVERS
-from agentguard.core.tool import ON_BUILD, TOOLS, Tool
-from agentguard.policy import Options, Policy, check_options
+from agentguard.core.tool import Tool
+from agentguard.core.wrappers import chain_of, guarded_function
+from agentguard.policy import Options, check_options
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_RECORD = "__agentguard__"
-
-
-class _Record(NamedTuple):
-    """What a guarded function was made from."""
-
-    wrapper: Callable[..., Any]
-    tool: Tool
 
 
 @overload
@@ -70,13 +59,12 @@ def guard(function: Any = None, /, **options: Unpack[Options]) -> Any:
     Raises:
         ConfigurationError: An option is misspelt, impossible or at odds with another.
     """
-    own = check_options("guard", options)
-    policy = own.pop("policy", None)
+    own, policy = _split(options)
 
     def decorate(function: Any) -> Any:
         if isinstance(function, classmethod | staticmethod):
             return type(function)(decorate(function.__func__))
-        return build(function, own, policy.options if policy else {})
+        return guarded_function(Chain(_callable(function), own, policy))
 
     return decorate if function is None else decorate(function)
 
@@ -91,17 +79,17 @@ def ensure_guarded(
 
     `twin_of` is a guarded function whose state this one shares, as the async form of a sync tool.
     """
-    tool = tool_of(function)
-    own = check_options("guard", options)
-    policy: Policy | None = own.pop("policy", None)
-    if tool is None:
-        return cast(
-            _Function, build(function, own, policy.options if policy else {}, twin=tool_of(twin_of))
+    own, policy = _split(options)
+    if (chain := chain_of(function)) is None:
+        twin = tool_of(twin_of)
+        wrapper = guarded_function(
+            Chain(_callable(function), own, policy, twin.id if twin else None)
         )
-    if not own and policy is None:
+        return cast(_Function, wrapper)
+    if not own and options.get("policy") is None:
         return function
-    inherited = {**(policy.options if policy else {}), **tool.inherited}
-    wrapper = build(tool.function, {**tool.own, **own}, inherited, like=tool)
+    tool, own, policy = chain.tool, {**chain.own, **own}, {**policy, **chain.policy}
+    wrapper = guarded_function(Chain(tool.function, own, policy, tool.id, tool.parameters))
     if inspect.ismethod(function):
         wrapper = types.MethodType(wrapper, function.__self__)
     return cast(_Function, wrapper)
@@ -109,64 +97,18 @@ def ensure_guarded(
 
 def tool_of(function: Any) -> Tool | None:
     """Return the facts about a function that `guard` made, or None for any other."""
-    target = function.__func__ if inspect.ismethod(function) else function
-    record = getattr(target, _RECORD, None)
-    # Another decorator's `wraps` copies the attribute, without being what it describes.
-    return record.tool if isinstance(record, _Record) and record.wrapper is target else None
+    chain: Chain | None = chain_of(function)
+    return chain.tool if chain else None
 
 
-def build(
-    function: Callable[..., Any],
-    own: Mapping[str, Any],
-    inherited: Mapping[str, Any],
-    like: Tool | None = None,
-    twin: Tool | None = None,
-) -> Callable[..., Any]:
+def _split(options: Mapping[str, Any]) -> tuple[dict[str, Any], Mapping[str, Any]]:
+    """Return the keywords, checked, and those of the policy among them."""
+    own = check_options("guard", options)
+    policy = own.pop("policy", None)
+    return own, policy.options if policy else {}
+
+
+def _callable(function: Any) -> Callable[..., Any]:
     if not callable(function):
         raise settings.invalid("what guard decorates", "a function", function)
-    options = {**inherited, **own}
-    tool = Tool(function, options.get("name"), like)
-    if twin is not None:
-        tool.id = twin.id
-    tool.own, tool.inherited = own, inherited
-    tool.policy_layers = tuple(
-        layer
-        for keyword, value in inherited.items()
-        if keyword not in own
-        for layer in settings.several(value)
-    )
-    assemble(tool, options | {"fallback": _priced_fallbacks(options)})
-    wrapper = DRIVERS[tool.kind](tool)
-    _dress(wrapper, tool)
-    setattr(wrapper, _RECORD, _Record(wrapper, tool))
-    with LOCK:
-        TOOLS.add(tool)
-    for hook in tuple(ON_BUILD):
-        hook(tool)
-    return wrapper
-
-
-def _priced_fallbacks(options: Mapping[str, Any]) -> list[Callable[..., Any]]:
-    """Another model's `create` spends money just as the tool does, so it cannot run bare."""
-    price = options.get("cost")
-    metering = {keyword: options.get(keyword) for keyword in ("name", "cost", "budget")}
-    return [
-        build(other, metering, {})
-        if price and not tool_of(other) and price.covers(other)
-        else other
-        for other in options.get("fallback") or ()
-    ]
-
-
-def _dress(wrapper: Any, tool: Tool) -> None:
-    """Make the wrapper look like the tool, to people and to frameworks that read its signature."""
-    function = tool.function
-    if inspect.isroutine(function) and not isinstance(function, functools.partial):
-        functools.update_wrapper(wrapper, function)
-    else:  # A partial or a callable object, whose attributes are its state and not ours to copy.
-        functools.update_wrapper(wrapper, tool.named, updated=())
-        wrapper.__doc__ = wrapper.__doc__ or underlying(function).__doc__
-        wrapper.__annotations__ = tool.parameters.hints()
-        wrapper.__wrapped__ = function
-    # Tracebacks and "never awaited" warnings then name the tool.
-    wrapper.__code__ = wrapper.__code__.replace(co_name=f"guarded {tool.name}")
+    return cast(Callable[..., Any], function)

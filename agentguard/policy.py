@@ -14,6 +14,7 @@ from agentguard.core.pricing import Price
 from agentguard.core.settings import Duration
 from agentguard.errors import ConfigurationError
 from agentguard.failures import Ignore
+from agentguard.kit import Gate
 from agentguard.layers.approval import Approval
 from agentguard.layers.at_most_once import AtMostOnce
 from agentguard.layers.budget import Budget
@@ -55,7 +56,7 @@ class Options(TypedDict, total=False):
     polled: bool
     ignore: Ignore | Sequence[Ignore] | None
     injected: Sequence[str] | None
-    layers: Sequence[Layer] | None
+    layers: Sequence[Layer | Gate] | None
     on_event: Listener | Sequence[Listener] | None
     mode: Literal["enforce", "observe"]
     policy: "Policy | None"
@@ -157,11 +158,11 @@ def _mode(name: str, value: Any) -> Any:
 
 
 def _own_layer(name: str, value: Any) -> Any:
-    if type(value).__module__.startswith("agentguard.layers."):
+    if type(value).__module__.startswith(("agentguard.layers.", "agentguard.verification.")):
         raise ConfigurationError(
             f"pass a {type(value).__name__} by its own keyword, not in layers="
         )
-    return _instance(Layer)(name, value)
+    return value if isinstance(value, Gate) else _instance(Layer)(name, value)
 
 
 check_budgets = _each(_instance(Budget))

@@ -136,8 +136,9 @@ def test_a_policy_is_frozen_and_replace_derives_another():
 def test_a_policys_limiter_and_budget_are_shared_and_an_unpriced_tool_is_free(clock):
     policy = Policy(rate_limit=RateLimiter(calls_per_minute=3), budget=Budget(max_cost=1))
     paid, free = guard(lambda: 1, policy=policy, cost=1), guard(lambda: 2, policy=policy)
-    results = [attempt(tool) for tool in (paid, paid, free, free)]
-    assert [type(result) for result in results] == [int, BudgetExceededError, int, RateLimitError]
+    results = [attempt(tool) for tool in (paid, paid, free, free, free)]
+    kinds = [int, BudgetExceededError, int, int, RateLimitError]  # A refused call takes no token.
+    assert [type(result) for result in results] == kinds
 
 
 @pytest.mark.parametrize(("name", "blocks_the_other"), [(None, False), ("api", True)])

@@ -6,11 +6,13 @@ That code may hold a lock, or be half-way through setting a context variable.
 import _thread
 import collections
 import contextlib
+import contextvars
 import gc
 import sys
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 
 from agentguard._support.locking import after_fork
 
@@ -82,3 +84,10 @@ def _leave_it_to_the_parent() -> None:
     _catching_up = threading.RLock()
     _put_off.clear()
     _in_hand.clear()
+
+
+def reset(token: contextvars.Token[Any]) -> None:
+    """Put a context variable back, unless the code that set it is being closed from elsewhere."""
+    if not is_closing_us():
+        with contextlib.suppress(ValueError, RuntimeError):
+            token.var.reset(token)

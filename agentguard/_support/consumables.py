@@ -5,7 +5,9 @@ import inspect
 import io
 import itertools
 import operator
-from collections.abc import AsyncIterator, Iterator, Mapping
+import types
+import typing
+from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 from agentguard._support.values import SCALARS
@@ -15,33 +17,31 @@ _MAX_PARTS = 1000
 _CONTAINERS = (list, tuple, set, frozenset)
 
 
-class Bookmarks:
-    """Where each file and iterator among the arguments stands now."""
-
-    def __init__(self, arguments: Mapping[str, Any]) -> None:
-        self._marks = {id(found): (found, _place_of(found)) for _, found in _find(arguments)}
-
-    def rewind(self, arguments: Mapping[str, Any]) -> str | None:
-        """Put them back. Return the name of an argument for which that is impossible, if any."""
-        for name, found in _find(arguments) if self._marks else ():
-            if id(found) in self._marks and not _go_back(*self._marks[id(found)]):
-                return name
-        return None
+def is_plain_data(hint: Any) -> bool:
+    """Whether a value that fits this hint can hold no file or iterator."""
+    origin, parts = typing.get_origin(hint), typing.get_args(hint)
+    if origin is typing.Annotated:
+        return is_plain_data(parts[0])
+    if origin in (*_CONTAINERS, dict, typing.Union, types.UnionType):
+        return bool(parts) and all(part is ... or is_plain_data(part) for part in parts)
+    return origin is typing.Literal or (isinstance(hint, type) and hint in SCALARS)
 
 
-def _find(arguments: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    for name, value in arguments.items():
-        level, allowance = [value], _MAX_PARTS
-        for _ in range(_MAX_DEPTH + 1):
-            inside: list[Any] = []
-            for part in level:
-                if type(part) in SCALARS:
-                    continue
-                if type(part) not in (dict, list) and _is_consumable(part):
-                    yield name, part
-                else:
-                    inside += itertools.islice(_parts_of(part), allowance - len(inside))
-            level, allowance = inside, allowance - len(inside)
+def consumables_in(value: Any) -> Iterator[Any]:
+    """Yield the files and iterators in a value, as far down as a quick look goes."""
+    level, allowance = [value], _MAX_PARTS
+    for _ in range(_MAX_DEPTH + 1):
+        inside: list[Any] = []
+        for part in level:
+            if type(part) in SCALARS:
+                continue
+            if type(part) not in (dict, list) and _is_consumable(part):
+                yield part
+            else:
+                inside += itertools.islice(_parts_of(part), allowance - len(inside))
+        if not inside:
+            return
+        level, allowance = inside, allowance - len(inside)
 
 
 def _is_consumable(value: Any) -> bool:
@@ -64,7 +64,7 @@ def _parts_of(value: Any) -> Any:
     return [getattr(value, name, None) for name in names]
 
 
-def _place_of(value: Any) -> Any:
+def place_of(value: Any) -> Any:
     """Return something that changes as the value is read, or None if nothing shows that."""
     if inspect.isgenerator(value):
         return inspect.getgeneratorstate(value) == inspect.GEN_CREATED or None
@@ -75,10 +75,11 @@ def _place_of(value: Any) -> Any:
     return None
 
 
-def _go_back(value: Any, place: Any) -> bool:
+def go_back(value: Any, place: Any) -> bool:
+    """Return whether it is now as it was at that place."""
     if place is None:
         return False
-    if _place_of(value) == place:
+    if place_of(value) == place:
         return True
     try:
         if not getattr(value, "readable", lambda: True)():  # What was written cannot be unwritten.

@@ -1,5 +1,6 @@
 """Turns a model's last words into the run's output, or into feedback for another try."""
 
+import contextvars
 import functools
 import json
 from collections.abc import Callable, Sequence
@@ -17,15 +18,12 @@ from agentguard.arguments.literals import UNREADABLE
 from agentguard.arguments.problems import validation_error
 from agentguard.arguments.validators import run_validator
 from agentguard.core import settings
-from agentguard.core.call import new_call
+from agentguard.core.call import new_call, open_attempt
+from agentguard.core.pricing import FREE
 from agentguard.core.tool import Tool
 from agentguard.errors import ConfigurationError, ModelRetry, ValidationError
 
 _NAME = "final answer"
-
-
-def _sync_answer() -> None: ...
-async def _async_answer() -> None: ...
 
 
 class Answers:
@@ -58,9 +56,7 @@ class Answers:
         output = self._read(text.strip())
         for check in self._validators:
             is_async = caller_is_async or kind_of(check).is_async
-            call = new_call(_stand_in(is_async), (), {})
-            call.retry = retry
-            work = functools.partial(run_validator, call, "output", check, call, output)
+            work = functools.partial(_validate, check, output, retry, is_async)
             try:
                 await perform(work, is_async=is_async, caller_is_async=caller_is_async)
             except ValidationError as error:
@@ -103,7 +99,17 @@ def _spelt_schema(output_type: Any) -> str:
         ) from error
 
 
+async def _validate(check: Callable[..., Any], output: Any, retry: int, is_async: bool) -> None:
+    """An answer's validators get a `ToolCall`, as a tool's do. Each answer is an attempt of it."""
+    call = new_call(_answering(is_async), (), {})
+    for _ in range(retry + 1):
+        contextvars.copy_context().run(open_attempt, call)
+    await run_validator(call, "output", check, call, output)
+
+
 @functools.cache
-def _stand_in(is_async: bool) -> Tool:
-    """Validators get a `ToolCall`, as a tool's do, and that needs a tool."""
-    return Tool(_async_answer if is_async else _sync_answer, _NAME)
+def _answering(is_async: bool) -> Tool:
+    def answer() -> None: ...
+    async def async_answer() -> None: ...
+
+    return Tool.of(async_answer if is_async else answer, FREE, {"name": _NAME})

@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from agentguard._support.locking import LOCK, after_fork
-from agentguard.core.drivers import run_sync
+from agentguard.core.sync import run_sync
 from agentguard.core.waiting import event_loop
 
 _Result = TypeVar("_Result")

@@ -9,7 +9,7 @@ from typing import Any
 
 from agentguard.agent import schemas
 from agentguard.arguments.problems import missing, unexpected, validation_error
-from agentguard.core.outcomes import CarriedStopIteration
+from agentguard.core.sync import CarriedStopIteration
 from agentguard.errors import ConfigurationError
 from agentguard.guard import tool_of
 
@@ -38,7 +38,7 @@ class Entry:
         self._shown = {p.name: p for p in named if p.name not in self._hidden}
         self._by_position = [p for p in named if p.kind is Parameter.POSITIONAL_ONLY]
         self._unfilled = [p.name for p in named if p.name in self._hidden and p.default is p.empty]
-        is_validated = options.get("validate_input", not tool.price.is_model_call)
+        is_validated = tool.validation is not None
         self._guard_checks_names = is_validated and self._schema is None and not self._by_position
 
     @functools.cached_property

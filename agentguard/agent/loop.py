@@ -16,8 +16,8 @@ from agentguard.agent.toolbox import Toolbox
 from agentguard.agent.transcript import Message
 from agentguard.core import settings
 from agentguard.core.call import ToolCall
-from agentguard.core.drivers import run_sync
 from agentguard.core.events import emit
+from agentguard.core.sync import run_sync
 from agentguard.core.usage import Usage
 from agentguard.errors import (
     AgentGuardError,

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from agentguard._support.values import NO_VALUE
@@ -9,7 +10,7 @@ from agentguard.agent.observation import render
 from agentguard.agent.replies import ModelReply
 from agentguard.agent.transcript import Message
 from agentguard.core import settings
-from agentguard.core.call import ToolCall
+from agentguard.core.call import ToolCall, attempt_of
 from agentguard.core.events import emit
 from agentguard.core.layer import Handler
 from agentguard.core.pricing import FREE, Price, Quote
@@ -91,9 +92,9 @@ def counted(model: Model) -> Model:
 def is_paid_for(call: ToolCall | None) -> bool:
     """Whether a guard around this point already prices the request that is about to be made."""
     for outer in call.outwards() if call else ():
-        price = getattr(outer.tool, "price", None)  # A fallback's stand-in has none.
+        price = outer.tool.price
         if not isinstance(price, _Counting) or price.base is not FREE:
-            return price is not None and price.is_model_call
+            return price.is_model_call
     return False
 
 
@@ -114,6 +115,13 @@ class PriceIfKnown(LLMCost):
         return NO_CHARGE
 
 
+@dataclass
+class _Terms:
+    base: Quote
+    prompt_tokens: int
+    was_deferred: bool | None = None
+
+
 class _Counting(Price):
     """Makes a callable count as a request, unless a model call inside it has counted already.
 
@@ -132,11 +140,12 @@ class _Counting(Price):
         """Whether our own reservation may be why the first model call inside was refused."""
 
     async def quote(self, call: ToolCall) -> Quote:
-        cost = (await self.base.quote(call)).amounts.cost
+        terms = _Terms(await self.base.quote(call), _rough_tokens(call.args))
+        cost = terms.base.amounts.cost
         if self.defers:
-            return Quote(Amounts(cost))
+            return Quote(Amounts(cost), terms=terms)
         # The output has no known cap. One token keeps the call from passing a spent limit.
-        return Quote(_request(cost, _prompt_tokens(call), 1))
+        return Quote(_request(cost, terms.prompt_tokens, 1), terms=terms)
 
     def wrap(self, inner: Handler, tool: Tool) -> Handler:
         async def run(call: ToolCall) -> Any:
@@ -150,21 +159,23 @@ class _Counting(Price):
                 finally:
                     used = inside.usage
                     self.was_in_the_way = is_refused and not (used.requests or used.tool_calls)
-                    self.defers = vars(call)["deferred"] = is_refused or used.requests > 0
+                    terms = attempt_of(call).bill.quote.terms
+                    self.defers = terms.was_deferred = is_refused or used.requests > 0
 
         return run
 
     async def actual_use(
-        self, call: ToolCall, value: Any, error: BaseException | None
+        self, call: ToolCall, quote: Quote, value: Any, error: BaseException | None
     ) -> Amounts | None:
-        used = await self.base.actual_use(call, value, error)
-        cost = (used or (await self.base.quote(call)).amounts).cost
-        if vars(call).get("deferred", self.defers):
+        terms: _Terms = quote.terms
+        used = await self.base.actual_use(call, terms.base, value, error)
+        cost = (used or terms.base.amounts).cost
+        if self.defers if terms.was_deferred is None else terms.was_deferred:
             return Amounts(0 if self.was_in_the_way else cost)
         usage = getattr(value, "usage", None)
         if usage is None:
             written = 0 if value is NO_VALUE else _rough_tokens(_words_of(as_reply(value)))
-            return _request(cost, _prompt_tokens(call), written)
+            return _request(cost, terms.prompt_tokens, written)
         if self.base is FREE and _limits_cost(call):
             raise ConfigurationError(
                 f"the model '{call.tool_name}' uses tokens under a cost limit, but has no price; "
@@ -186,14 +197,6 @@ def _request(cost: int, input_tokens: int, output_tokens: int) -> Amounts:
 
 def _words_of(reply: ModelReply) -> list[Any]:
     return [reply.text, *((call.name, call.arguments) for call in reply.tool_calls)]
-
-
-def _prompt_tokens(call: ToolCall) -> int:
-    """Counted once for the reservation and the charge, since it reads the whole conversation."""
-    noted = vars(call)
-    if "prompt_tokens" not in noted:
-        noted["prompt_tokens"] = _rough_tokens(call.args)
-    return int(noted["prompt_tokens"])
 
 
 def _rough_tokens(value: Any) -> int:

@@ -19,10 +19,10 @@ from agentguard.agent.reading import CUT_OFF, read_arguments, unreadable
 from agentguard.agent.replies import ToolRequest, read_reply, result_messages
 from agentguard.agent.schemas import FORMS, Form, api_name, in_form
 from agentguard.core import settings
-from agentguard.core.drivers import run_sync
 from agentguard.core.events import emit
 from agentguard.core.origin import called_by_model
-from agentguard.core.outcomes import original
+from agentguard.core.reports import report_bad_arguments
+from agentguard.core.sync import original, run_sync
 from agentguard.errors import (
     AgentGuardError,
     ApprovalRequired,
@@ -213,7 +213,9 @@ class Toolbox:
         name = name if isinstance(name, str) else ""
         entry = self._entries.get(name) or self._by_api_name.get(name.strip())
         if entry is None:
-            return _refused("unknown_tool", logging.WARNING, self._unknown(name), call_id)
+            unknown = self._unknown(name)
+            emit("unknown_tool", None, logging.WARNING, tool=unknown.tool_name, code=unknown.code)
+            return _refused(unknown, call_id)
         name = entry.tool.name
         try:
             if cut_off:
@@ -221,10 +223,8 @@ class Toolbox:
             kwargs = read_arguments(name, sent)
             args = entry.bind(kwargs)
         except ValidationError as error:
-            with LOCK:
-                entry.tool.tally.calls += 1
-                entry.tool.tally.refusals[error.code] += 1
-            return _refused("arguments_refused", logging.INFO, error, call_id)
+            report_bad_arguments(error)
+            return _refused(error, call_id)
 
         async def run() -> Observation:
             try:
@@ -254,7 +254,5 @@ class Toolbox:
         )
 
 
-def _refused(event: str, level: int, error: AgentGuardError, call_id: str | None) -> Observation:
-    """Report a call that never reached a guard, which would otherwise have done so."""
-    emit(event, None, level, tool=error.tool_name, code=error.code)
+def _refused(error: AgentGuardError, call_id: str | None) -> Observation:
     return Observation(False, error.feedback, None, error, error.tool_name, call_id)

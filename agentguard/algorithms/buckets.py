@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import ClassVar, Final, TypeAlias
 
-from agentguard.algorithms.machine import Machine
+from agentguard.algorithms.machine import Machine, Undoing
 
 PER_SECOND: Final = 0
 PER_MINUTE: Final = 1
@@ -32,8 +32,8 @@ class Buckets(Machine):
     """How far each bucket is below full."""
     updated: float = 0.0
 
-    def take(self, now: float, rates: Rates, demand: Demand) -> float:
-        """Take from every bucket and return 0, or take nothing and return the time to wait."""
+    def take(self, now: float, rates: Rates, demand: Demand) -> float | None:
+        """Take from every bucket, or take nothing and return the time to wait."""
         elapsed = now - self.updated
         if elapsed < 0.0:  # A shared store's clock can be set back.
             elapsed = 0.0
@@ -47,14 +47,15 @@ class Buckets(Machine):
                 wait = max(wait, (level - size) / refill)
         if wait > 0.0:
             self._put_back(rates, demand)
-        return wait
+            return wait
+        return None
 
     def wait_for(self, now: float, rates: Rates, demand: Demand) -> float:
         """Return the time until the buckets will have refilled by enough to serve `demand`."""
         wait = self.take(now, rates, demand)
-        if not wait:
+        if wait is None:
             self._put_back(rates, demand)
-        return wait
+        return wait or 0.0
 
     def give_back(self, now: float, rates: Rates, demand: Demand) -> None:
         """Return what was taken and not used. A negative amount takes more, even into debt."""
@@ -67,6 +68,14 @@ class Buckets(Machine):
     def keep_until(self, now: float, rules: Rates) -> float:
         refills = (self.used[bucket] / refill for bucket, _, refill in rules)
         return self.updated + max(refills, default=0.0)
+
+    @staticmethod
+    def refuses(reply: float) -> bool:
+        return True
+
+    @staticmethod
+    def undoing(argument: Demand, reply: None, at: float) -> Undoing:
+        return Buckets.give_back, argument
 
     def _put_back(self, rates: Rates, demand: Demand) -> None:
         for bucket, _, _ in rates:

@@ -3,11 +3,14 @@
 from dataclasses import dataclass
 from typing import ClassVar, Final, NamedTuple
 
-from agentguard.algorithms.machine import DAY, Machine
+from agentguard.algorithms.machine import DAY, Machine, Undoing
 
 CLOSED: Final = "closed"
 OPEN: Final = "open"
 HALF_OPEN: Final = "half_open"
+
+ON_TIME: Final = 1e-6
+"""Rounding must not refuse a caller who has waited for exactly the recovery timeout."""
 
 
 class CircuitRules(NamedTuple):
@@ -64,12 +67,15 @@ class Circuit(Machine):
     probe_lease_ends: float = 0.0
     probe_hangs_at: float = 0.0
 
-    def admit(self, now: float, rules: CircuitRules, terms: ProbeTerms) -> Ticket:
+    def admit(self, now: float, rules: CircuitRules, terms: ProbeTerms) -> Ticket | None:
+        """None stands for `Ticket(0)`, which is what a circuit with no history gives."""
         if self.phase == CLOSED:
-            return Ticket(self.generation, success_matters=self.success_matters(rules))
+            if self.failures or rules.failure_rate is not None:
+                return Ticket(self.generation, success_matters=True)
+            return Ticket(self.generation) if self.generation else None
         changed_to = ""
         if self.phase == OPEN:
-            if (wait := self.opened_at + rules.recovery_timeout - now) > 0:
+            if (wait := self.opened_at + rules.recovery_timeout - now) > ON_TIME:
                 return Ticket(self.generation, wait)
             changed_to = self._become(HALF_OPEN)
         if (wait := min(self.probe_lease_ends, self.probe_hangs_at) - now) > 0:
@@ -98,14 +104,11 @@ class Circuit(Machine):
             self.probe_lease_ends = now + lease
 
     def read(self, now: float, rules: CircuitRules, _: None = None) -> str:
-        is_due = self.phase == OPEN and now >= self.opened_at + rules.recovery_timeout
+        is_due = self.phase == OPEN and self.opened_at + rules.recovery_timeout - now <= ON_TIME
         return HALF_OPEN if is_due else self.phase
 
     def reset(self, now: float, rules: CircuitRules, _: None = None) -> None:
         self._become(CLOSED)
-
-    def success_matters(self, rules: CircuitRules) -> bool:
-        return self.failures > 0 or rules.failure_rate is not None
 
     def keep_until(self, now: float, rules: CircuitRules) -> float:
         is_fresh = not (self.generation or self.failures or self.recent)
@@ -113,6 +116,16 @@ class Circuit(Machine):
 
     def drop_holders(self) -> None:
         self.probe_lease_ends = 0.0
+
+    @staticmethod
+    def refuses(reply: Ticket) -> bool:
+        return reply.wait > 0
+
+    @staticmethod
+    def undoing(argument: ProbeTerms, reply: Ticket | None, at: float) -> Undoing:
+        if reply is None or not reply.probe:
+            return None
+        return Circuit.record, Result(reply.generation, reply.probe, None)
 
     def _record_probe(self, now: float, rules: CircuitRules, result: Result) -> str:
         if result.probe == self.probe:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar, Final, NamedTuple
 
-from agentguard.algorithms.machine import DAY, Holder, Machine
+from agentguard.algorithms.machine import DAY, Holder, Machine, Undoing
 
 FREE: Final = "free"
 RUNNING: Final = "running"
@@ -90,3 +90,11 @@ class Claim(Machine):
 
     def drop_holders(self) -> None:
         self.lease_ends = 0.0
+
+    @staticmethod
+    def refuses(reply: Standing) -> bool:
+        return reply.status != YOURS
+
+    @staticmethod
+    def undoing(argument: Bid, reply: Standing, at: float) -> Undoing:
+        return Claim.end, Ending(argument.holder.id, FREE)

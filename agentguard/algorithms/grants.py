@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from agentguard.algorithms.machine import Machine
+from agentguard.algorithms.machine import Machine, Undoing
 
 
 @dataclass(slots=True)
@@ -37,3 +37,7 @@ class Grants(Machine):
 
     def keep_until(self, now: float, rules: float) -> float:
         return self.expires if self.open else now
+
+    @staticmethod
+    def undoing(argument: str, reply: bool, at: float) -> Undoing:
+        return Grants.restore, argument

@@ -1,4 +1,4 @@
-"""The budget's state machine. Its operations span several ledgers, all or nothing.
+"""The budget's state machine.
 
 A reservation is charged outright and corrected later, so that one whose holder dies stays spent.
 """
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, Final, NamedTuple, TypeAlias
 
-from agentguard.algorithms.machine import FOREVER, Machine
+from agentguard.algorithms.machine import FOREVER, Machine, Undoing
 from agentguard.core.usage import Amounts
 
 RESOURCES: Final = Amounts._fields
@@ -21,8 +21,7 @@ def entries_of(amounts: Sequence[int]) -> Entries:
     return tuple([entry for entry in enumerate(amounts) if entry[1]])
 
 
-@dataclass(frozen=True, slots=True)
-class Allowance:
+class Allowance(NamedTuple):
     """The rules of one ledger."""
 
     limits: tuple[int, ...] = (UNLIMITED,) * len(RESOURCES)
@@ -38,10 +37,16 @@ class Allowance:
 class Notice(NamedTuple):
     """A limit that a charge would pass, or an alert mark that it has reached."""
 
-    book: int
     resource: int
     used: int
     is_alert: bool
+
+
+class Statement(NamedTuple):
+    """What there is to say about a charge."""
+
+    is_refused: bool
+    notices: Sequence[Notice]
 
 
 @dataclass(slots=True)
@@ -49,11 +54,56 @@ class Ledger(Machine):
     kind: ClassVar[str] = "budget"
     on_calendar: ClassVar[bool] = True
 
-    used: list[int] = field(default_factory=lambda: [0] * len(RESOURCES))
-    alerted: list[int] = field(default_factory=lambda: [-1] * len(RESOURCES))
+    used: list[int] = field(default_factory=([0] * len(RESOURCES)).copy)
+    alerted: list[int] = field(default_factory=([-1] * len(RESOURCES)).copy)
     """The mark that each resource last raised an alert for."""
     since: float = 0.0
     ends: float = 0.0
+
+    def charge(self, now: float, rules: Allowance, order: tuple[Entries, bool]) -> Statement | None:
+        """Add the entries, unless that would pass a limit. Only a final price raises alerts."""
+        entries, is_final = order
+        _, marks, period, idle, _ = rules
+        if now >= self.ends:
+            self._begin(now, rules)
+        elif idle and not period:
+            self.ends = now + idle
+        used, is_near_a_limit = self.used, False
+        for resource, amount in entries:
+            used[resource] = total = used[resource] + amount
+            if total >= marks[resource]:
+                is_near_a_limit = True
+        return self._review(rules, entries, is_final) if is_near_a_limit else None
+
+    def count(self, now: float, rules: Allowance, order: tuple[Entries, bool]) -> None:
+        """Like `charge` with no limits, but only if the ledger is being kept already."""
+        if now < self.ends:
+            self.charge(now, rules, order)
+
+    def open(self, now: float, rules: Allowance, entries: Entries) -> None:
+        """Begin to keep the ledger, with what `count` has left out so far."""
+        if now >= self.ends:
+            self.charge(now, rules, (entries, False))
+
+    def correct(self, now: float, rules: Allowance, order: tuple[Entries, float]) -> list[Notice]:
+        """Add the differences between a charge, made at the given time, and what was used."""
+        differences, charged_at = order
+        if now >= self.ends and any(amount > 0 for _, amount in differences):
+            self._begin(now, rules)
+        for resource, amount in differences:
+            # A refund belongs to the period that was charged. Extra spend is never dropped.
+            if amount > 0 or charged_at >= self.since:
+                self.used[resource] = max(0, self.used[resource] + amount)
+        return self._alerts(rules) if now < self.ends else []
+
+    def cancel(self, now: float, rules: Allowance, order: tuple[Entries, float, list[int]]) -> None:
+        """Take back a charge whose attempt did not run, and its alerts, which nobody has heard."""
+        entries, charged_at, alerted = order
+        if charged_at >= self.since:
+            for resource, amount in entries:
+                self.used[resource] = max(0, self.used[resource] - amount)
+            for resource in alerted:
+                self.alerted[resource] = -1
 
     def read(self, now: float, rules: Allowance, _: None = None) -> Amounts:
         return Amounts(*self.used) if now < self.ends else Amounts()
@@ -63,7 +113,19 @@ class Ledger(Machine):
         self.alerted = [-1] * len(RESOURCES)
         self.since, self.ends = now, 0.0
 
-    def begin(self, now: float, rules: Allowance) -> None:
+    def keep_until(self, now: float, rules: Allowance) -> float:
+        return self.ends
+
+    @staticmethod
+    def refuses(reply: Statement) -> bool:
+        return reply.is_refused
+
+    @staticmethod
+    def undoing(argument: tuple[Entries, bool], reply: Statement | None, at: float) -> Undoing:
+        alerted = [notice.resource for notice in reply.notices if notice.is_alert] if reply else []
+        return Ledger.cancel, (argument[0], at, alerted)
+
+    def _begin(self, now: float, rules: Allowance) -> None:
         """Start a period, or the life of a ledger that has none."""
         self.reset(now, rules)
         if rules.period:
@@ -71,64 +133,24 @@ class Ledger(Machine):
         else:
             self.ends = now + rules.idle if rules.idle else FOREVER
 
-    def keep_until(self, now: float, rules: Allowance) -> float:
-        return self.ends
-
-
-Books: TypeAlias = Sequence[tuple[Ledger, Allowance]]
-Receipt: TypeAlias = tuple[float | None, Sequence[Notice]]
-"""When the charge was made, or None if it was refused; and what there is to say about it."""
-
-
-def charge(books: Books, now: float, _: None, order: tuple[Entries, bool]) -> Receipt:
-    """Add the entries to every ledger, or to none. Only a final price raises alerts."""
-    entries, is_final = order
-    near_a_limit = False
-    for ledger, rules in books:
-        if now >= ledger.ends:
-            ledger.begin(now, rules)
-        elif rules.idle and not rules.period:
-            ledger.ends = now + rules.idle
-        used = ledger.used
-        for resource, amount in entries:
-            used[resource] = total = used[resource] + amount
-            if total >= rules.marks[resource]:
-                near_a_limit = True
-    if not near_a_limit:
-        return now, ()
-    passed = [
-        Notice(book, resource, ledger.used[resource] - amount, False)
-        for book, (ledger, rules) in enumerate(books)
-        for resource, amount in entries
-        if ledger.used[resource] > rules.limits[resource]
-    ]
-    if refusals := [notice for notice in passed if books[notice.book][1].enforced]:
-        for ledger, _rules in books:
+    def _review(self, rules: Allowance, entries: Entries, is_final: bool) -> Statement | None:
+        passed = [
+            Notice(resource, self.used[resource] - amount, False)
+            for resource, amount in entries
+            if self.used[resource] > rules.limits[resource]
+        ]
+        if passed and rules.enforced:
             for resource, amount in entries:
-                ledger.used[resource] -= amount
-        return None, refusals
-    return now, passed + (_alerts(books) if is_final else [])
+                self.used[resource] -= amount
+            return Statement(True, passed)
+        notices = passed + (self._alerts(rules) if is_final else [])
+        return Statement(False, notices) if notices else None
 
-
-def correct(books: Books, now: float, _: None, order: tuple[Entries, float]) -> list[Notice]:
-    """Add the differences between a charge, made at the given time, and what was really used."""
-    differences, charged_at = order
-    for ledger, rules in books:
-        if now >= ledger.ends:
-            ledger.begin(now, rules)
-        for resource, amount in differences:
-            # A refund belongs to the period that was charged. Extra spend is never dropped.
-            if amount > 0 or charged_at >= ledger.since:
-                ledger.used[resource] = max(0, ledger.used[resource] + amount)
-    return _alerts(books)
-
-
-def _alerts(books: Books) -> list[Notice]:
-    alerts = []
-    for book, (ledger, rules) in enumerate(books):
+    def _alerts(self, rules: Allowance) -> list[Notice]:
+        alerts = []
         for resource, mark in enumerate(rules.marks):
-            used = ledger.used[resource]
-            if used >= mark and used and ledger.alerted[resource] != mark:
-                ledger.alerted[resource] = mark
-                alerts.append(Notice(book, resource, used, True))
-    return alerts
+            used = self.used[resource]
+            if used >= mark and used and self.alerted[resource] != mark:
+                self.alerted[resource] = mark
+                alerts.append(Notice(resource, used, True))
+        return alerts

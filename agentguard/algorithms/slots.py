@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from agentguard.algorithms.machine import Holder, Machine
+from agentguard.algorithms.machine import Holder, Machine, Undoing
 
 
 @dataclass(slots=True)
@@ -39,3 +39,7 @@ class Slots(Machine):
 
     def drop_holders(self) -> None:
         self.leases = {}
+
+    @staticmethod
+    def undoing(argument: Holder, reply: bool, at: float) -> Undoing:
+        return Slots.release, argument

@@ -8,12 +8,22 @@ from agentguard.arguments.validators import (
     OutputValidators,
     ValidationResult,
 )
+from agentguard.core.tool import Tool
 
 __all__ = [
     "CustomValidators",
     "OutputValidators",
-    "ValidateArguments",
     "ValidateBySchema",
     "ValidateOutput",
     "ValidationResult",
+    "validation_of",
 ]
+
+
+def validation_of(tool: Tool) -> ValidateArguments | ValidateBySchema | None:
+    """Return the layer that the tool's keywords ask for."""
+    if not tool.options.get("validate_input", not tool.price.is_model_call):
+        return None
+    if (schema := tool.options.get("schema")) is None:
+        return ValidateArguments(tool.name, tool.parameters)
+    return ValidateBySchema(tool.name, schema, tool.parameters.hidden)

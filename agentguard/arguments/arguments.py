@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from inspect import Parameter
 from typing import TYPE_CHECKING, Annotated, Any
 
+from agentguard._support.parameters import Parameters
 from agentguard._support.redaction import printable
 from agentguard.arguments.problems import Problem, missing, unexpected, validation_error
 from agentguard.arguments.repair import Repair
@@ -23,8 +24,9 @@ _NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 class ValidateArguments:
     """Built at the first call, when forward references have had time to be defined."""
 
-    def __init__(self, tool: Tool) -> None:
-        self._tool = tool
+    def __init__(self, name: str, parameters: Parameters) -> None:
+        self._name = name
+        self._parameters = parameters
         self._signature: _Signature | None = None
 
     def wrap(self, inner: Handler, tool: Tool) -> Handler:
@@ -44,7 +46,7 @@ class ValidateArguments:
         (self._signature or self._build()).examine(call)
 
     def _build(self) -> "_Signature":
-        self._signature = _Signature(self._tool)
+        self._signature = _Signature(self._name, self._parameters)
         return self._signature
 
 
@@ -84,15 +86,14 @@ class _Slot:
 class _Signature:
     """A quick test that arguments are valid as they are, and a close look for when they are not."""
 
-    def __init__(self, tool: Tool) -> None:
+    def __init__(self, name: str, parameters: Parameters) -> None:
         from pydantic_core import ArgsKwargs
 
-        parameters = tool.parameters
         hints = {n: hint for n, hint in parameters.hints().items() if n not in parameters.hidden}
         slots = [_Slot(p, hints.get(p.name, Any)) for p in parameters.signature.parameters.values()]
         unchecked = {slot.name for slot in slots if not slot.is_checked}
         if unchecked := unchecked.union(parameters.unresolved()) - {"return"}:
-            emit("hint_not_checked", None, logging.WARNING, tool=tool.name, names=sorted(unchecked))
+            emit("hint_not_checked", None, logging.WARNING, tool=name, names=sorted(unchecked))
         self._slots = slots
         self._positional = [slot for slot in slots if slot.kind in _POSITIONAL]
         self._named = {slot.name: slot for slot in slots if slot.kind in _NAMED}
@@ -126,7 +127,7 @@ class _Signature:
         self._fill_in(given, args, kwargs, problems)
         if problems:
             raise validation_error(call.tool_name, problems)
-        call.args, call.kwargs, call.was_examined = tuple(args), kwargs, True
+        call.args, call.kwargs = tuple(args), kwargs
 
     def _fill_in(
         self, given: list[_Slot], args: list[Any], kwargs: dict[str, Any], problems: list[Problem]

@@ -1,7 +1,7 @@
 """Checks and repairs the keyword arguments of a tool that has a JSON Schema instead of hints."""
 
 import itertools
-from collections.abc import Awaitable, Iterator, Mapping
+from collections.abc import Awaitable, Collection, Iterator, Mapping
 from typing import Any
 
 from agentguard._support.redaction import printable
@@ -23,13 +23,14 @@ from agentguard.errors import ConfigurationError
 
 
 class ValidateBySchema:
-    def __init__(self, tool: Tool, schema: Mapping[str, Any]) -> None:
+    def __init__(self, name: str, schema: Mapping[str, Any], hidden: Collection[str] = ()) -> None:
+        self._name = name
         try:
             import jsonschema
             import referencing
         except ImportError:
             raise ConfigurationError(
-                f"'{tool.name}' has a JSON Schema, which needs: pip install jsonschema"
+                f"'{name}' has a JSON Schema, which needs: pip install jsonschema"
             ) from None
         from agentguard.arguments.quick_schema import quick_test
 
@@ -40,14 +41,12 @@ class ValidateBySchema:
             dialect.check_schema(dict(schema))
         except jsonschema.SchemaError as error:
             problem = f"{error.json_path}: {printable(error.message)}"
-            raise ConfigurationError(
-                f"the schema of '{tool.name}' is invalid at {problem}"
-            ) from None
+            raise ConfigurationError(f"the schema of '{name}' is invalid at {problem}") from None
         # An empty registry, so that a `$ref` never makes us fetch a URL.
         self._validator = dialect(schema, registry=referencing.Registry())
         self._shape = Shape.of({"type": "object", **schema})
         self._fits = quick_test(schema)
-        self._hidden = tool.parameters.hidden
+        self._hidden = hidden
 
     def wrap(self, inner: Handler, tool: Tool) -> Handler:
         def run(call: ToolCall) -> Awaitable[Any]:
@@ -59,19 +58,24 @@ class ValidateBySchema:
     def examine(self, call: ToolCall) -> None:
         sent = call.inputs if call.args else call.kwargs
         sent = {name: value for name, value in sent.items() if name not in self._hidden}
-        if self._fits(sent):
-            return
-        faults = self._faults(call, sent)
-        repair = Repair(mend=bool(faults) and not call.args)
-        mended = repair.value(sent, self._shape)
-        if mended is not sent:
-            faults = [] if self._fits(mended) else self._faults(call, mended)
+        if (mended := self.check(sent, mend=not call.args)) is not sent:
             call.kwargs = {n: v for n, v in call.kwargs.items() if n in self._hidden} | mended
+
+    def check(self, sent: dict[str, Any], *, mend: bool = True) -> dict[str, Any]:
+        """Return the arguments, repaired if need be, or raise `ValidationError`."""
+        if self._fits(sent):
+            return sent
+        faults = self._faults(sent)
+        repair = Repair(mend=mend and bool(faults))
+        mended: dict[str, Any] = repair.value(sent, self._shape)
+        if mended is not sent:
+            faults = [] if self._fits(mended) else self._faults(mended)
         if faults or repair.faults:
             problems = problems_of("", mended, self._shape, [*repair.faults, *faults])
-            raise validation_error(call.tool_name, problems)
+            raise validation_error(self._name, problems)
+        return mended
 
-    def _faults(self, call: ToolCall, arguments: dict[str, Any]) -> list[Fault]:
+    def _faults(self, arguments: dict[str, Any]) -> list[Fault]:
         from referencing.exceptions import Unresolvable
 
         errors = self._validator.iter_errors(arguments)
@@ -83,7 +87,7 @@ class ValidateBySchema:
             return [Fault((), "holds a number that is too large, or not finite")]
         except Unresolvable as error:
             raise ConfigurationError(
-                f"the schema of '{call.tool_name}' refers to '{error.ref}', which it does not hold"
+                f"the schema of '{self._name}' refers to '{error.ref}', which it does not hold"
             ) from None
 
 

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from agentguard.arguments.problems import validation_error
 from agentguard.core.call import ToolCall
-from agentguard.core.layer import ResultCheck
+from agentguard.core.layer import Handler, ResultCheck
 from agentguard.core.tool import Tool
 from agentguard.errors import ConfigurationError
 
@@ -13,10 +13,12 @@ if TYPE_CHECKING:
 
 
 class ValidateOutput(ResultCheck):
-    def __init__(self, tool: Tool) -> None:
-        self._check: HintCheck | None = None
+    _check: "HintCheck | None" = None
+
+    def wrap(self, inner: Handler, tool: Tool) -> Handler:
         if "return" not in tool.parameters.unresolved():
             self._check = _check_of(tool)
+        return super().wrap(inner, tool)
 
     async def check(self, call: ToolCall, value: Any, elapsed: float | None) -> Any:
         self._check = self._check or _check_of(call.tool)

@@ -42,9 +42,12 @@ class CustomValidators:
 
 
 class OutputValidators(ResultCheck):
-    def __init__(self, checks: Sequence[Callable[..., Any]], tool: Tool) -> None:
-        require_callable_from(tool, "an output validator", *checks)
+    def __init__(self, checks: Sequence[Callable[..., Any]]) -> None:
         self._checks = checks
+
+    def wrap(self, inner: Handler, tool: Tool) -> Handler:
+        require_callable_from(tool, "an output validator", *self._checks)
+        return super().wrap(inner, tool)
 
     async def check(self, call: ToolCall, value: Any, elapsed: float | None) -> Any:
         for check in self._checks:

@@ -18,7 +18,7 @@ from agentguard.cli.terminal import AsJson, CommandError, say, write_json, write
 from agentguard.core import settings
 from agentguard.core.usage import Usage
 from agentguard.observability.trace import moment
-from agentguard.stores.registry import ENVIRONMENT_VARIABLE, MEMORY, STORES
+from agentguard.stores.opening import ENVIRONMENT_VARIABLE, MEMORY, open_store
 from agentguard.stores.shared import SharedStore
 from agentguard.stores.urls import address_of
 
@@ -121,7 +121,7 @@ def _opened(url: str) -> SharedStore:
         path = Path(address.place)
         if not (path.is_file() and path.stat().st_size):
             raise CommandError(f"there is no store at '{path}'")
-    return cast(SharedStore, STORES.open(url))
+    return cast(SharedStore, open_store(url))
 
 
 def _settle(store: SharedStore, key: str, ending: Ending, ttl: float) -> None:
@@ -150,7 +150,8 @@ def _budget(store: SharedStore, key: str) -> dict[str, Any]:
 
 
 def _unknown(store: SharedStore, key: str) -> dict[str, Any]:
-    status, call_id, result = store.cell(Claim, key, DAY).apply(Claim.read)
+    status, holder, result = store.cell(Claim, key, DAY).apply(Claim.read)
+    call_id = holder.partition(".")[0]
     if status == claim.DONE and result is None:
         return {"state": "ran, but its result was not kept", "call_id": call_id}
     return {"state": "may have acted", "call_id": call_id} if status == claim.UNKNOWN else {}

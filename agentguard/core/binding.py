@@ -13,7 +13,7 @@ from agentguard._support import collector
 from agentguard._support.entries import ENTRY, Entry, current_entry
 from agentguard._support.kinds import Kind, kind_of
 from agentguard.core import settings
-from agentguard.core.context import CALL
+from agentguard.core.context import CURRENT
 from agentguard.core.tracebacks import hide_chain
 
 _READERS: Any = object()
@@ -55,14 +55,13 @@ class Binding:
         entry.announce()
         tokens: list[Any] = [ENTRY.set(entry)]
         if self._caller is not _READERS:
-            tokens.append(CALL.set(self._caller))
+            tokens.append(CURRENT.set(self._caller))
         try:
             yield
         finally:
             entry.withdraw()
-            for token in () if collector.is_closing_us() else tokens:
-                with contextlib.suppress(ValueError):  # A coroutine is closed from elsewhere.
-                    token.var.reset(token)
+            for token in tokens:
+                collector.reset(token)
 
     def items(self, source: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
         """Pass on a generator's items. It runs in a context of its own, whoever reads it."""
@@ -128,7 +127,7 @@ class Binding:
         if session is not None:
             context.run(ENTRY.set, entry)
         if self._caller is not _READERS:
-            context.run(CALL.set, self._caller)
+            context.run(CURRENT.set, self._caller)
         return context, entry
 
 

@@ -1,31 +1,44 @@
 """The innermost handler: calls the tool itself, and notes how far it got."""
 
 import inspect
+from collections.abc import Callable
 from types import AsyncGeneratorType, GeneratorType
 from typing import Any
 
 from agentguard._support.kinds import discard, is_awaitable, kind_of
 from agentguard._support.values import SCALARS
-from agentguard.core.call import RAISED, RAISED_WITHOUT_ACTING, STARTED, ToolCall
+from agentguard.core.attempt import STARTED
+from agentguard.core.call import ToolCall, attempt_of
 from agentguard.core.layer import Handler
-from agentguard.core.outcomes import CarriedStopIteration, classify
+from agentguard.core.sync import CarriedStopIteration
 from agentguard.core.tool import Tool
+from agentguard.core.verdicts import note_raised
 from agentguard.errors import ConfigurationError
 
 _STREAMS = (GeneratorType, AsyncGeneratorType)
 _PLAIN_VALUES = SCALARS | {dict, list, tuple}
 
 
-def body_handler(tool: Tool, *, may_await: bool = False) -> Handler:
+class Body:
+    """What an attempt calls: the tool's function, unless a test has swapped it."""
+
+    __slots__ = ("function",)
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+
+
+def body_handler(tool: Tool, body: Body, *, may_await: bool = False) -> Handler:
     """With `may_await`, a plain function may hand back an awaitable."""
     is_async = tool.is_async
 
     async def run(call: ToolCall) -> Any:
-        attempt = call.retry
-        call.stage = STARTED
+        attempt: Any = attempt_of(call) if call._later else call._first
+        attempt.stage = STARTED
         try:
+            function = body.function
             # Even an empty `**kwargs` is copied.
-            value = tool.body(*call.args, **call.kwargs) if call.kwargs else tool.body(*call.args)
+            value = function(*call.args, **call.kwargs) if call.kwargs else function(*call.args)
             if is_async:
                 return await value
             if type(value) in _PLAIN_VALUES:
@@ -33,8 +46,7 @@ def body_handler(tool: Tool, *, may_await: bool = False) -> Handler:
             if may_await and is_awaitable(value):
                 return await value
         except BaseException as error:
-            if call.retry == attempt:  # An abandoned thread must not speak for a later attempt.
-                note_raised(call, error)
+            note_raised(call, attempt, error)
             if isinstance(error, StopIteration):
                 raise CarriedStopIteration(error) from None
             raise
@@ -56,9 +68,3 @@ def _refuse_unguarded_work(tool: Tool, value: Any) -> None:
             f"'{tool.name}' is a generator behind another decorator, so its items would go "
             "unguarded; put @guard below that decorator"
         )
-
-
-def note_raised(call: ToolCall, error: BaseException) -> None:
-    call.stage = RAISED
-    if call.tool.at_most_once and not classify(error, call).effect:
-        call.stage = RAISED_WITHOUT_ACTING

@@ -7,6 +7,7 @@ from agentguard._support.frameworks import is_control_flow
 from agentguard._support.kinds import Kind, discard, is_awaitable, kind_of
 from agentguard.core.call import ToolCall
 from agentguard.core.tool import Tool
+from agentguard.core.waiting import can_await
 from agentguard.errors import AgentGuardError, ConfigurationError
 
 
@@ -23,7 +24,7 @@ async def invoke(call: ToolCall, role: str, callback: Callable[..., Any], *args:
     answer = callback(*args)
     if not is_awaitable(answer):
         return answer
-    if call.is_async:
+    if can_await(call):
         return await answer
     discard(answer)
     raise _needs_async_tool(call.tool_name, role)

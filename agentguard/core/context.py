@@ -1,11 +1,7 @@
-"""The call that the running code is in."""
+"""The guarded call that the running code is in."""
 
 import contextvars
-from typing import TYPE_CHECKING
+from typing import Any
 
-if TYPE_CHECKING:
-    from agentguard.core.call import ToolCall
-
-CALL: contextvars.ContextVar["ToolCall | None"] = contextvars.ContextVar(
-    "agentguard.call", default=None
-)
+CURRENT: contextvars.ContextVar[Any] = contextvars.ContextVar("agentguard.call", default=None)
+"""The `ToolCall`, which stands for its first attempt too; or one of its later `Attempt`s."""

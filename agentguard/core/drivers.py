@@ -1,194 +1,167 @@
-"""Runs the one chain of layers for each kind of function."""
+"""Turns a call of each kind of function into a `ToolCall`, and runs the one chain on it.
 
+cloudpickle copies the wrappers here with the globals that they name, so they name only functions,
+classes and modules.
+"""
+
+import functools
 import types
-from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
-from typing import Any, TypeVar
+from collections.abc import AsyncGenerator, Callable, Generator
+from typing import Any, Protocol
 
-from agentguard._support.entries import current_session
+from agentguard._support import collector
+from agentguard._support.entries import ENTRY, NOWHERE, OPEN, current_session
 from agentguard._support.kinds import Kind
-from agentguard._support.values import NO_VALUE
+from agentguard.core.attempt import Attempt
 from agentguard.core.binding import Binding, as_kind
-from agentguard.core.call import ToolCall, new_call
-from agentguard.core.context import CALL
-from agentguard.core.events import AUDIENCE, report_error
+from agentguard.core.call import ToolCall, fallback_of
+from agentguard.core.context import CURRENT
 from agentguard.core.lost_sessions import check_session
-from agentguard.core.outcomes import CarriedStopIteration, original
-from agentguard.core.streams import CLOSE, NEXT, Item, Resume
+from agentguard.core.reports import observed, report_error
+from agentguard.core.runtime import RUNTIME
+from agentguard.core.streams import Stream, close_source
+from agentguard.core.sync import CarriedStopIteration, original, run_sync, suspended
 from agentguard.core.tool import Tool
 from agentguard.core.tracebacks import hide_chain
-from agentguard.errors import ConfigurationError
-
-_Result = TypeVar("_Result")
-_set_call, _reset_call = CALL.set, CALL.reset
 
 
-def run_sync(awaitable: Awaitable[_Result]) -> _Result:
-    """Run an awaitable that never suspends, with no event loop."""
-    steps = awaitable.__await__()
+class Chain(Protocol):
+    """A tool and its layers.
+
+    Attributes:
+        handler: The outermost layer's.
+        exposure: What a session could do to its calls, in the bits of `lost_sessions`.
+    """
+
+    tool: Tool
+    handler: Any
+    exposure: int
+    has_listeners: bool
+    code: Any
+
+
+def driver_for(chain: Chain) -> Any:
+    """Return a function of the tool's kind."""
+    return _DRIVERS[chain.tool.kind](chain)
+
+
+@types.coroutine
+def _run(chain: Chain, call: ToolCall, args: Any, kwargs: Any) -> Generator[Any, Any, None]:
+    """Run one call. As a generator it can be awaited, and also looped over, which is faster."""
+    call.tool = tool = chain.tool
+    call.args = args
+    call.kwargs = kwargs
+    call._caller = CURRENT.get()
+    call._first = token = None
+    entry = ENTRY.get()
+    call.session = session = entry.certain
+    RUNTIME.tallies[tool.name].calls += 1
     try:
-        steps.send(None)
-        while True:
-            steps.throw(_suspended())
-    except StopIteration as done:
-        result: _Result = done.value
-        return result
-
-
-def _suspended() -> ConfigurationError:
-    return ConfigurationError(
-        "a layer awaited something that needs an event loop, but the tool is not async; "
-        "use agentguard.sleep(), or check tool.is_async first"
-    )
-
-
-def _drive_function(tool: Tool) -> Callable[..., Any]:
-    recall = tool.recall
-
-    def guarded(*args: Any, **kwargs: Any) -> Any:
-        if recall is not None and (value := recall(args, kwargs)) is not NO_VALUE:
-            return value
-        call = new_call(tool, args, kwargs)
-        token = _set_call(call)
+        token = CURRENT.set(call)
+        if session is None and (entry is not NOWHERE or OPEN or RUNTIME.require_session):
+            call.session = current_session()
+            check_session(tool.name, chain.exposure, RUNTIME.require_session)
+        if RUNTIME.has_audience or chain.has_listeners:
+            call._result = yield from observed(chain.handler, call)
+        else:
+            call._result = yield from chain.handler(call)
+        CURRENT.reset(token)
+    except BaseException as error:
         try:
-            for _ in _enter(call):
-                raise _suspended()
-            value = call.result
-            call.result = None  # A copy of the context, as in a connection pool, keeps the call.
+            collector.safely(functools.partial(report_error, call, error))
+        finally:
+            # With no token, an interrupt came just as the variable was set.
+            CURRENT.set(call._caller) if token is None else collector.reset(token)
+        raise
+
+
+def _drive_function(chain: Chain) -> Callable[..., Any]:
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        call = ToolCall()
+        try:
+            for _ in _run(chain, call, args, kwargs):
+                raise suspended()
+            value = call._result
+            call._result = None  # A copy of the context, as in a connection pool, keeps the call.
             return value
         except CarriedStopIteration as carrier:
             stop = original(carrier)
         except BaseException as error:
             hide_chain(error)
             raise
-        finally:
-            _reset_call(token)
         raise stop
 
     return guarded
 
 
-def _drive_coroutine(tool: Tool) -> Callable[..., Any]:
-    recall = tool.recall
-
+def _drive_coroutine(chain: Chain) -> Callable[..., Any]:
     async def guarded(*args: Any, **kwargs: Any) -> Any:
-        if recall is not None and (value := recall(args, kwargs)) is not NO_VALUE:
-            return value
-        call = new_call(tool, args, kwargs)
-        token = _set_call(call)
+        call = ToolCall()
         try:
-            await _enter(call)
-            value = call.result
-            call.result = None
+            await _run(chain, call, args, kwargs)
+            value = call._result
+            call._result = None
             return value
         except BaseException as error:
             hide_chain(error)
             raise
         finally:
-            if call.parent is not None:
-                call.end_nested()
-            try:  # noqa: SIM105 - suppress() costs as much as a whole layer.
-                _reset_call(token)
-            except ValueError:  # The garbage collector is closing us from another context.
-                pass
+            if getattr(call, "_caller", None) is not None:
+                _end_nested(call)
 
     return guarded
 
 
-def _drive_generator(tool: Tool) -> Callable[..., Any]:
-    def items(args: Any, kwargs: Any) -> Generator[Any, Any, Any]:
-        stream = _Stream(new_call(tool, args, kwargs))
+def _end_nested(call: ToolCall) -> None:
+    """Keep a tool that schedules itself again and again from building an endless lineage."""
+    call._has_ended = True
+    parent = call._caller._call if isinstance(call._caller, Attempt) else call._caller
+    if parent is not None and parent._has_ended:
+        parent._caller = None
+
+
+def _drive_stream(chain: Chain) -> Any:
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        binding = Binding(current_session())
+        if chain.tool.is_async:
+            return binding.async_items(_async_items(chain, args, kwargs))
+        return binding.items(_items(chain, args, kwargs))
+
+    return as_kind(guarded, chain.tool.kind)
+
+
+def _items(chain: Chain, args: Any, kwargs: Any) -> Generator[Any, Any, Any]:
+    call = ToolCall()
+    stream = Stream(_run(chain, call, args, kwargs))
+    try:
         while (item := run_sync(stream.advance())) is not None:
             try:
                 stream.sent((yield item.value))
             except BaseException as error:
+                if collector.is_closing_us():  # Which must not wait for a worker or a store.
+                    raise
                 stream.thrown(error)
-        return getattr(stream.call, "result", None)
-
-    def guarded(*args: Any, **kwargs: Any) -> Any:
-        return Binding(current_session()).items(items(args, kwargs))
-
-    return as_kind(guarded, tool.kind)
+    finally:
+        stream.drop()
+    return getattr(call, "_result", None)
 
 
-def _drive_async_generator(tool: Tool) -> Callable[..., Any]:
-    async def items(args: Any, kwargs: Any) -> AsyncGenerator[Any, Any]:
-        stream = _Stream(new_call(tool, args, kwargs))
-        while (item := await stream.advance()) is not None:
-            try:
-                stream.sent((yield item.value))
-            except BaseException as error:
-                stream.thrown(error)
-
-    def guarded(*args: Any, **kwargs: Any) -> Any:
-        return Binding(current_session()).async_items(items(args, kwargs))
-
-    return as_kind(guarded, tool.kind)
-
-
-@types.coroutine
-def _enter(call: ToolCall) -> Generator[Any, Any, None]:
-    """Run the chain. As a generator it can be awaited, and also looped over, which is faster."""
-    tool: Any = call.tool  # A type checker does not know that `yield from` takes a coroutine.
-    tool.tally.calls += 1
-    try:
-        check_session(tool.name, tool.exposure, AUDIENCE.require_session)
-        if call.session is not None or AUDIENCE.present:
-            call.result = yield from tool.full_chain(call)
-            return
+async def _async_items(chain: Chain, args: Any, kwargs: Any) -> AsyncGenerator[Any, Any]:
+    call = ToolCall()
+    stream = Stream(_run(chain, call, args, kwargs))
+    while (item := await stream.advance()) is not None:
         try:
-            call.result = yield from tool.chain(call)
-            return
-        except Exception as error:
-            retries = tool.after_error and (yield from tool.after_error(call, error))
-            if retries is None:
-                raise
-        call.result = yield from retries
-    except BaseException as error:
-        report_error(call, error)
-        raise
+            stream.sent((yield item.value))
+        except BaseException as error:
+            stream.thrown(error)
+    # The collector may have closed the chain first, and it cannot await the tool's own clean-up.
+    if (attempt := (fallback_of(call) or call).attempt) and attempt.source:
+        await close_source(attempt.source)
 
 
-class _Stream:
-    """Steps a stream's chain from one item to the next."""
-
-    def __init__(self, call: ToolCall) -> None:
-        self.call = call
-        _set_call(call)  # In the stream's own context.
-        self._chain: Any = _enter(call)
-        self._resume: Resume | None = None
-
-    def sent(self, value: Any) -> None:
-        self._resume = NEXT if value is None else Resume(sent=value)
-
-    def thrown(self, error: BaseException) -> None:
-        # Closing is sent as a message: under a GeneratorExit, no clean-up could await.
-        self._resume = CLOSE if isinstance(error, GeneratorExit) else Resume(thrown=error)
-
-    async def advance(self) -> Item | None:
-        """Return the next item, or None at the end."""
-        if self._chain.gi_frame is None:
-            return None  # The garbage collector closed the chain before it closed us.
-        return await self._until_next_item()
-
-    @types.coroutine
-    def _until_next_item(self) -> Generator[Any, Any, Item | None]:
-        try:
-            signal = self._chain.send(self._resume)
-            while not isinstance(signal, Item):  # Anything else is for the event loop.
-                try:
-                    reply = yield signal
-                except BaseException as error:
-                    signal = self._chain.throw(error)
-                else:
-                    signal = self._chain.send(reply)
-        except StopIteration:
-            return None
-        return signal
-
-
-DRIVERS = {
+_DRIVERS = {
     Kind.FUNCTION: _drive_function,
     Kind.COROUTINE: _drive_coroutine,
-    Kind.GENERATOR: _drive_generator,
-    Kind.ASYNC_GENERATOR: _drive_async_generator,
+    Kind.GENERATOR: _drive_stream,
+    Kind.ASYNC_GENERATOR: _drive_stream,
 }

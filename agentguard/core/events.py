@@ -1,20 +1,19 @@
 """Tells listeners and the log what the guards did."""
 
 import logging
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from agentguard._support import log
 from agentguard._support.kinds import Kind, kind_of
-from agentguard._support.locking import LOCK
 from agentguard._support.redaction import describe_error
-from agentguard.core import clock, settings
-from agentguard.core.call import ToolCall
-from agentguard.core.layer import Handler
-from agentguard.core.outcomes import Outcome, ending_of, original
-from agentguard.core.tool import Tool
-from agentguard.errors import AgentGuardError, ConfigurationError
+from agentguard.core import settings
+from agentguard.core.runtime import RUNTIME
+from agentguard.errors import ConfigurationError
+
+if TYPE_CHECKING:
+    from agentguard.core.call import ToolCall
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +32,7 @@ class Event:
     level: int
     time: float
     data: Mapping[str, Any]
-    call: ToolCall | None = field(default=None, repr=False)
+    call: "ToolCall | None" = field(default=None, repr=False)
 
     @property
     def tool_name(self) -> str:
@@ -41,40 +40,6 @@ class Event:
 
 
 Listener: TypeAlias = Callable[[Event], object]
-Watcher: TypeAlias = Callable[[ToolCall, Handler], Awaitable[Any]]
-"""`await watcher(call, proceed)` wraps every guarded call, as tracing must."""
-
-_ENDINGS = {
-    Outcome.FAILED: ("call_failed", logging.WARNING),
-    Outcome.DECLINED: ("call_declined", logging.INFO),
-    Outcome.REFUSED: ("call_refused", logging.INFO),
-    Outcome.INTERRUPTED: ("call_interrupted", logging.DEBUG),
-}
-
-
-class Audience:
-    """The process-wide listeners and watchers."""
-
-    def __init__(self) -> None:
-        self.listeners: tuple[Listener, ...] = ()
-        self.watchers: tuple[Watcher, ...] = ()
-        self.present = False
-        self.require_session: bool | None = None
-
-    def add(self, *, listener: Listener | None = None, watcher: Watcher | None = None) -> None:
-        with LOCK:
-            self.listeners += () if listener is None else (listener,)
-            self.watchers += () if watcher is None else (watcher,)
-            self.present = bool(self.listeners or self.watchers)
-
-    def remove(self, *, listener: Listener | None = None, watcher: Watcher | None = None) -> None:
-        with LOCK:
-            self.listeners = tuple(other for other in self.listeners if other is not listener)
-            self.watchers = tuple(other for other in self.watchers if other is not watcher)
-            self.present = bool(self.listeners or self.watchers)
-
-
-AUDIENCE = Audience()
 
 
 def check_listeners(listeners: Any) -> tuple[Listener, ...]:
@@ -84,13 +49,13 @@ def check_listeners(listeners: Any) -> tuple[Listener, ...]:
     return checked
 
 
-def emit(name: str, call: ToolCall | None, level: int = logging.INFO, /, **data: Any) -> None:
+def emit(name: str, call: "ToolCall | None", level: int = logging.INFO, /, **data: Any) -> None:
     """Send an event to the listeners, and to the log if its level is above `DEBUG`."""
-    listeners = AUDIENCE.listeners + (call.tool.listeners if call else ())
+    listeners = RUNTIME.listeners + ((call and call.tool.options.get("on_event")) or ())
     if log.wants(level):
         log.write(name, level, _about(call) | data)
     if listeners:
-        event = Event(name, level, clock.wall(), data, call)
+        event = Event(name, level, RUNTIME.clock.wall(), data, call)
         for listener in listeners:
             try:
                 listener(event)
@@ -98,49 +63,12 @@ def emit(name: str, call: ToolCall | None, level: int = logging.INFO, /, **data:
                 log.write("listener_failed", logging.WARNING, {"error": describe_error(error)})
 
 
-def report_error(call: ToolCall, error: BaseException) -> None:
-    """Count and announce the error that ended a call."""
-    outcome, code = ending_of(error, call)
-    with LOCK:
-        if outcome is Outcome.FAILED:
-            call.tool.tally.failures += 1
-        elif outcome is Outcome.REFUSED:
-            call.tool.tally.refusals[code] += 1
-    name, level = _ENDINGS[outcome]
-    if AUDIENCE.listeners or call.tool.listeners or log.wants(level):
-        described = describe_error(original(error))
-        emit(name, call, level, code=code, error=described, attempts=call.retry + 1)
+def is_heard(call: "ToolCall") -> bool:
+    """Whether anyone listens, so that a debug event is worth making."""
+    return bool(RUNTIME.listeners or call.tool.options.get("on_event"))
 
 
-def report_would_refuse(call: ToolCall, error: AgentGuardError) -> None:
-    emit("would_refuse", call, logging.WARNING, code=error.code, error=describe_error(error))
-
-
-class Announce:
-    """The outermost layer: lets watchers wrap the call, and tells listeners of its success."""
-
-    def wrap(self, inner: Handler, tool: Tool) -> Handler:
-        async def announced(call: ToolCall) -> Any:
-            began = clock.now()
-            value = await inner(call)
-            elapsed = clock.now() - began
-            emit("call_succeeded", call, logging.DEBUG, elapsed=elapsed, attempts=call.retry + 1)
-            return value
-
-        def run(call: ToolCall) -> Awaitable[Any]:
-            proceed: Handler = announced if AUDIENCE.listeners or tool.listeners else inner
-            for watcher in AUDIENCE.watchers:
-                proceed = _watched(watcher, proceed)
-            return proceed(call)
-
-        return run
-
-
-def _watched(watcher: Watcher, proceed: Handler) -> Handler:
-    return lambda call: watcher(call, proceed)
-
-
-def _about(call: ToolCall | None) -> dict[str, Any]:
+def _about(call: "ToolCall | None") -> dict[str, Any]:
     if call is None:
         return {}
     about = {"tool": call.tool_name, "call_id": call.call_id}

@@ -4,8 +4,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 from agentguard._support.frameworks import is_control_value
-from agentguard.core import clock
-from agentguard.core.call import ToolCall
+from agentguard.core.call import ToolCall, attempt_of
+from agentguard.core.runtime import RUNTIME
 from agentguard.core.tool import Tool
 
 Handler: TypeAlias = Callable[[ToolCall], Awaitable[Any]]
@@ -35,13 +35,14 @@ class ResultCheck:
 
     def wrap(self, inner: Handler, tool: Tool) -> Handler:
         async def run(call: ToolCall) -> Any:
-            began = clock.now()
+            began = RUNTIME.clock.now()
             value = await inner(call)
+            attempt = attempt_of(call)
             # An SDK's stream is still open at this point, and checking it would consume it.
-            if call.unfinished is not None or is_control_value(value):
+            if attempt.unfinished is not None or is_control_value(value):
                 return value
             if not tool.is_stream:
-                call.answer = value
-            return await self.check(call, value, clock.now() - began)
+                attempt.answer = value
+            return await self.check(call, value, RUNTIME.clock.now() - began)
 
         return run

@@ -5,19 +5,18 @@ import contextvars
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from agentguard._support import collector
 from agentguard.core.call import ToolCall
-from agentguard.core.context import CALL
+from agentguard.core.context import CURRENT
 
 
 class _Mark(NamedTuple):
-    inside: ToolCall | None
+    inside: object
     """The guarded call that was running. Calls made by the tool's body have another parent."""
     call_id: str | None
 
 
-_MARK: contextvars.ContextVar[_Mark | None] = contextvars.ContextVar(
-    "agentguard.mark", default=None
-)
+MARK: contextvars.ContextVar[_Mark | None] = contextvars.ContextVar("agentguard.mark", default=None)
 
 
 @contextlib.contextmanager
@@ -27,18 +26,18 @@ def called_by_model(call_id: str | None = None) -> Iterator[None]:
     Args:
         call_id: The model's own id for the call, for traces.
     """
-    token = _MARK.set(_Mark(CALL.get(), call_id))
+    token = MARK.set(_Mark(CURRENT.get(), call_id))
     try:
         yield
     finally:
-        _MARK.reset(token)
+        collector.reset(token)
 
 
 def is_made_by_model(call: ToolCall) -> bool:
-    mark = _MARK.get()
-    return mark is not None and mark.inside is call.parent
+    mark = MARK.get()
+    return mark is not None and mark.inside is call._caller
 
 
 def models_call_id(call: ToolCall) -> str | None:
-    mark = _MARK.get()
-    return mark.call_id if mark is not None and mark.inside is call.parent else None
+    mark = MARK.get()
+    return mark.call_id if mark is not None and is_made_by_model(call) else None

@@ -1,4 +1,4 @@
-"""What a tool's calls cost. Budgets and token limiters both read it."""
+"""What a tool's attempts cost. Budgets and token limiters both read it."""
 
 from collections.abc import Callable
 from decimal import Decimal
@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from agentguard._support.values import NO_VALUE
 from agentguard.core import settings
-from agentguard.core.call import WAITING, ToolCall
+from agentguard.core.attempt import Attempt
+from agentguard.core.call import ToolCall
 from agentguard.core.callbacks import consult
 from agentguard.core.layer import Layer
 from agentguard.core.lost_sessions import LIMITS_COST, LIMITS_MODEL_CALLS, LIMITS_TOOL_CALLS
@@ -20,6 +21,8 @@ class Quote(NamedTuple):
     amounts: Amounts
     unbounded: str = ""
     """If the attempt's output has no cap: the advice to give when a limit depends on one."""
+    terms: Any = None
+    """Whatever the price needs in order to settle."""
 
 
 class Price:
@@ -29,7 +32,7 @@ class Price:
     """Model calls count as requests rather than tool calls, and are never a loop."""
 
     layer: Layer | None = None
-    """Runs inside the budget, for a price that must follow what the tool returns."""
+    """Runs inside the attempt, for a price that must follow what the tool returns."""
 
     callbacks: tuple[Callable[..., Any], ...] = ()
 
@@ -37,11 +40,14 @@ class Price:
         self.fixed: Quote | None = Quote(Amounts(to_picos("cost", dollars), tool_calls=1))
 
     @property
+    def is_free(self) -> bool:
+        return self.fixed is not None and not self.fixed.amounts.cost
+
+    @property
     def exposure(self) -> int:
         """Which limits of a session apply to a call at this price."""
-        is_free = self.fixed is not None and not self.fixed.amounts.cost
         count = LIMITS_MODEL_CALLS if self.is_model_call else LIMITS_TOOL_CALLS
-        return count if is_free else count | LIMITS_COST
+        return count if self.is_free else count | LIMITS_COST
 
     async def quote(self, call: ToolCall) -> Quote:
         """Return what to reserve for an attempt."""
@@ -49,7 +55,7 @@ class Price:
         return self.fixed
 
     async def actual_use(
-        self, call: ToolCall, value: Any, error: BaseException | None
+        self, call: ToolCall, quote: Quote, value: Any, error: BaseException | None
     ) -> Amounts | None:
         """Return what an attempt that ran really used, or None if that is unknown.
 
@@ -61,32 +67,24 @@ class Price:
         """Whether this price applies to the tool's fallback too."""
         return False
 
-    async def open_bill(self, call: ToolCall) -> "Bill":
-        call.bill = call.bill or Bill(call, await self.quote(call))
-        return call.bill
-
 
 class Bill:
-    """One attempt's reservation and settlement, each worked out once for all layers."""
+    """One attempt's reservation and what it came to, each worked out once for all layers."""
 
-    def __init__(self, call: ToolCall, quote: Quote) -> None:
+    def __init__(self, quote: Quote) -> None:
         self.quote = quote
-        self._call = call
-        self._attempt = call.retry
-        self._used: Amounts | None = None
+        self.used = quote.amounts
 
-    async def settle(self, value: Any, error: BaseException | None) -> Amounts:
-        """Return what the attempt used: nothing if it never ran, and the quote if unknown."""
-        call = self._call
-        is_current = call.retry == self._attempt  # An abandoned thread may end much later.
-        if is_current and call.stage == WAITING:
-            return Amounts()
-        if self._used is None:
-            self._used = self.quote.amounts  # It stands if the price raises.
-            if error is not None or call.tool.is_stream:
-                value = call.answer if is_current else NO_VALUE
-            self._used = await call.tool.price.actual_use(call, value, error) or self._used
-        return self._used
+    async def settle(
+        self, call: ToolCall, attempt: Attempt, value: Any, error: BaseException | None
+    ) -> None:
+        """Set `used`: nothing if the attempt never ran. If the price raises, the quote stands."""
+        if not attempt.started:
+            self.used = Amounts()
+            return
+        if error is not None or call.tool.is_stream:
+            value = attempt.answer
+        self.used = await call.tool.price.actual_use(call, self.quote, value, error) or self.used
 
 
 class Cost(Price):
@@ -123,7 +121,7 @@ class Cost(Price):
         return Quote(Amounts(picos or int(self.actual is not None), tool_calls=1))
 
     async def actual_use(
-        self, call: ToolCall, value: Any, error: BaseException | None
+        self, call: ToolCall, quote: Quote, value: Any, error: BaseException | None
     ) -> Amounts | None:
         if self.actual is None or value is NO_VALUE:
             return None

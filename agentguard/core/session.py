@@ -8,7 +8,7 @@ from typing import Any, NoReturn, Self, TypeVar, cast
 from agentguard._support.entries import Entry, chain, current_entry, generator_behind
 from agentguard._support.ids import unique_id
 from agentguard.core.binding import Binding
-from agentguard.core.context import CALL
+from agentguard.core.context import CURRENT
 from agentguard.core.usage import Usage
 from agentguard.errors import ConfigurationError
 
@@ -54,6 +54,8 @@ class Session:
         """What it does to calls, in the bits of `lost_sessions`. 0 if it names no caller."""
         self.parent: Session | None = None
         self.key = f"~{unique_id()}" if id is None else self._named_key(id)
+        self.owner_key = self.key
+        """The key of `owner`."""
         self.state: dict[Any, Any] = {}
         """What layers keep for this session alone, and which goes when the session does."""
         self._is_detached = is_detached
@@ -94,7 +96,7 @@ class Session:
         if not self._has_joined:
             self._join(current_entry().session)
         # The running call's deadline, and its say in retries, go along too.
-        return cast(_Bound, Binding(self, CALL.get()).bind(work))
+        return cast(_Bound, Binding(self, CURRENT.get()).bind(work))
 
     def __enter__(self) -> Self:
         self._enter(generator_behind(sys._getframe(1)))
@@ -163,6 +165,7 @@ class Session:
             self.approved += parent.approved
             if self.id is not None:
                 self.key = self._named_key(self.id)
+            self.owner_key = self.owner.key
         self._has_joined = True
 
     def _require_tenant_of(self, around: "Session") -> None:

@@ -4,20 +4,24 @@
 every item to the driver by suspending the chain, and no timeout is running while it does so.
 """
 
-import sys
+import inspect
+import types
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
+from agentguard._support import collector
 from agentguard._support.values import NO_VALUE
-from agentguard.core.body import note_raised
-from agentguard.core.call import STARTED, ToolCall
+from agentguard.core.attempt import STARTED
+from agentguard.core.binding import first_step
+from agentguard.core.body import Body
+from agentguard.core.call import ToolCall, attempt_of
 from agentguard.core.layer import Handler
 from agentguard.core.tool import Tool
-from agentguard.core.unfinished import when_finished
+from agentguard.core.verdicts import note_raised
 from agentguard.errors import ToolTimeoutError
 
 
-class Resume(NamedTuple):
+class _Resume(NamedTuple):
     """What the consumer did with an item: sent a value, threw an error in, or closed the stream."""
 
     sent: Any = None
@@ -25,8 +29,8 @@ class Resume(NamedTuple):
     close: bool = False
 
 
-NEXT = Resume()
-CLOSE = Resume(close=True)
+_NEXT = _Resume()
+_CLOSE = _Resume(close=True)
 
 
 class Item:
@@ -37,7 +41,7 @@ class Item:
     def __init__(self, value: Any) -> None:
         self.value = value
 
-    def __await__(self) -> Generator["Item", Resume, Resume]:
+    def __await__(self) -> Generator["Item", _Resume, _Resume]:
         return (yield self)
 
 
@@ -53,58 +57,89 @@ class Source:
 
     def __init__(self) -> None:
         self.generator: Any = None
-        self.resume = NEXT
+        self.resume = _NEXT
         self.thread: Any = None
         """The worker that runs a sync generator under a timeout."""
         self.on_close: Callable[[], None] | None = None
 
 
+class Stream:
+    """The driver's side: steps a stream's chain from one item to the next."""
+
+    def __init__(self, chain: Any) -> None:
+        self._chain = chain
+        self._resume: _Resume | None = None
+
+    def sent(self, value: Any) -> None:
+        self._resume = _NEXT if value is None else _Resume(sent=value)
+
+    def thrown(self, error: BaseException) -> None:
+        # Closing is sent as a message: under a GeneratorExit, no clean-up could await.
+        self._resume = _CLOSE if isinstance(error, GeneratorExit) else _Resume(thrown=error)
+
+    def drop(self) -> None:
+        self._chain.close()
+
+    @types.coroutine
+    def advance(self) -> Generator[Any, Any, Item | None]:
+        """Return the next item, or None at the end."""
+        if self._chain.gi_frame is None:
+            return None  # The collector closed the chain before it closed the driver.
+        try:
+            signal = self._chain.send(self._resume)
+            while not isinstance(signal, Item):  # Anything else is for the event loop.
+                try:
+                    reply = yield signal
+                except BaseException as error:
+                    signal = self._chain.throw(error)
+                else:
+                    signal = self._chain.send(reply)
+        except StopIteration:
+            return None
+        return signal
+
+
 class Pump:
+    """The chain's side: fetches items until there are no more, or the consumer has had enough."""
+
     def wrap(self, inner: Handler, tool: Tool) -> Handler:
         async def run(call: ToolCall) -> Any:
-            source = call.source = Source()
+            attempt = attempt_of(call)
+            source = attempt.source = Source()
             last = NO_VALUE
-
-            async def clean_up(*_: object) -> None:
-                try:
-                    await _close(source.generator, tool)
-                finally:
-                    if source.on_close is not None:
-                        source.on_close()
-
             try:
                 while True:
                     last = await inner(call)
-                    call.has_yielded = True
+                    attempt.has_yielded = True
                     source.resume = await Item(last)
             except StreamEnded as end:
-                call.answer = NO_VALUE if source.resume.close else last
+                attempt.answer = NO_VALUE if source.resume.close else last
                 return end.value
             except ToolTimeoutError:
                 if not source.resume.close:  # Closing is allowed after the deadline.
                     raise
             finally:
-                await when_finished(call, clean_up)
+                if not (tool.is_async and collector.is_closing_us()):
+                    await attempt.when_finished(lambda *_: close_source(source))
 
         return run
 
 
-def item_handler(tool: Tool) -> Handler:
+def item_handler(tool: Tool, body: Body) -> Handler:
     """Return the innermost handler of a stream, which fetches one item."""
 
     async def run(call: ToolCall) -> Any:
-        source, attempt = call.source, call.retry
-        assert source is not None
-        call.stage = STARTED
+        attempt = attempt_of(call)
+        attempt.stage, source = STARTED, attempt.source
         sent, thrown, close = source.resume
         try:
             if source.generator is None:
-                source.generator = tool.body(*call.args, **call.kwargs)
+                source.generator = body.function(*call.args, **call.kwargs)
                 if tool.is_async:
-                    return await _first_step(source.generator)
+                    return await first_step(source.generator)
             generator = source.generator
             if close:
-                await _close(generator, tool)
+                await _close(generator)
             elif tool.is_async:
                 return await (generator.asend(sent) if thrown is None else generator.athrow(thrown))
             else:
@@ -112,29 +147,28 @@ def item_handler(tool: Tool) -> Handler:
         except (StopIteration, StopAsyncIteration) as stop:
             raise StreamEnded(getattr(stop, "value", None)) from None
         except BaseException as error:
-            # What the consumer threw in is no fault of the tool.
-            if call.retry == attempt and error is not thrown:
-                note_raised(call, error)
+            if error is not thrown:  # What the consumer threw in is no fault of the tool.
+                note_raised(call, attempt, error)
             raise
         raise StreamEnded
 
     return run
 
 
-def _first_step(generator: Any) -> Any:
-    """Start an async generator unseen by the loop, whose shutdown would race us to close it."""
-    hooks = sys.get_asyncgen_hooks()
-    sys.set_asyncgen_hooks(firstiter=None)
+async def close_source(source: Source) -> None:
+    """Close the generator, and free its thread. Only the first call does anything."""
+    generator, on_close = source.generator, source.on_close
+    source.generator = source.on_close = None
     try:
-        return generator.asend(None)
+        if generator is not None:
+            await _close(generator)
     finally:
-        sys.set_asyncgen_hooks(firstiter=hooks.firstiter)
+        if on_close is not None:
+            on_close()
 
 
-async def _close(generator: Any, tool: Tool) -> None:
-    if generator is None:
-        return
-    if tool.is_async:
+async def _close(generator: Any) -> None:
+    if inspect.isasyncgen(generator):
         await generator.aclose()
     else:
         generator.close()

@@ -1,112 +1,120 @@
 """What is known about a guarded tool."""
 
-import collections
 import functools
 import typing
-import weakref
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, Self
 
+from agentguard._support.consumables import is_plain_data
 from agentguard._support.ids import unique_id
-from agentguard._support.kinds import kind_of
+from agentguard._support.kinds import Kind, kind_of
 from agentguard._support.parameters import Parameters
+from agentguard.failures import Ignore
 
 if TYPE_CHECKING:
-    from agentguard.core.call import ToolCall
-    from agentguard.core.events import Listener
-    from agentguard.core.layer import Handler, ResultCheck
     from agentguard.core.pricing import Price
 
 
-@dataclass(slots=True)
-class Tally:
-    """Running totals for all tools of one name, in this process."""
-
-    calls: int = 0
-    failures: int = 0
-    retries: int = 0
-    cost: int = 0
-    """In trillionths of a dollar."""
-    refusals: collections.Counter[str] = field(default_factory=collections.Counter)
-
-
-TALLIES: collections.defaultdict[str, Tally] = collections.defaultdict(Tally)
-
-TOOLS: "weakref.WeakSet[Tool]" = weakref.WeakSet()
-"""Every guarded tool that is alive."""
-
-ON_BUILD: list[Callable[["Tool"], None]] = []
-"""Called with each tool as it is guarded."""
-
-
+@dataclass(frozen=True, slots=True, weakref_slot=True, eq=False, repr=False)
 class Tool:
-    """The facts about a guarded function, as a layer's `wrap` receives them.
+    """The facts about a guarded function, fixed when it is decorated.
 
     Attributes:
         name: The tool's name.
+        id: Tells apart tools of one name. It is kept when a policy is applied to a guarded tool.
         function: The function as the user wrote it.
+        kind: Which of the four kinds of function it is.
         is_async: Whether it is a coroutine function or an async generator.
         is_stream: Whether it is a generator or an async generator.
+        parameters: Its signature and hints.
+        price: What an attempt costs.
         idempotent: Whether it is safe to repeat.
+        read_only: Whether it has no side effects.
         polled: Whether repeating it is no loop.
-        ignore: Its exceptions that are answers, not failures.
+        ignore: Its errors that are answers, not failures.
         observing: Whether the guard is in `mode="observe"`.
+        options: The keywords in force: its own, over its policy's.
+        inherited: Those of them that come from a policy.
+        validation: The layer that checks and repairs its arguments, if it has one.
+        result_checks: The layers that judge its results, outermost first.
     """
 
-    own: Mapping[str, Any]
-    """The checked keywords that it was guarded with."""
-    inherited: Mapping[str, Any]
-    """Its policy's."""
+    name: str
+    id: str
+    function: Callable[..., Any]
+    kind: Kind
+    is_async: bool
+    is_stream: bool
+    parameters: Parameters
     price: "Price"
-    chain: "Handler"
-    """The layers for a call that has no session and no listener."""
-    full_chain: "Handler"
-    after_error: "Callable[[ToolCall, Exception], Awaitable[Awaitable[Any] | None]] | None" = None
-    """Set if `chain` leaves out its retry layer, which then joins in only at the first error."""
+    idempotent: bool
+    read_only: bool
+    polled: bool
+    ignore: tuple[Ignore, ...]
+    observing: bool
+    options: Mapping[str, Any]
+    inherited: Mapping[str, Any]
+    validation: Any = None
+    result_checks: tuple[Any, ...] = ()
 
-    def __init__(
-        self, function: Callable[..., Any], name: str | None = None, like: "Tool | None" = None
-    ) -> None:
-        self.function = function
-        self.body = function
-        """What an attempt calls: `function`, unless a test has swapped it."""
-        self.kind = kind_of(function)
-        self.is_async = self.kind.is_async
-        self.is_stream = self.kind.is_stream
-        self.parameters: Parameters = like.parameters if like else Parameters(function)
-        named: Any = function
-        while isinstance(named, functools.partial) and not hasattr(named, "__name__"):
-            named = named.func
-        self.named = named if hasattr(named, "__name__") else type(named)
-        """The function or class that the tool takes its name and docstring from."""
-        self.name: str = name or self.named.__name__
-        self.id: str = like.id if like else unique_id()
-        """Tells apart tools of one name. It is kept when a policy is applied to a guarded tool."""
-        self.idempotent = False
-        self.polled = False
-        self.exposure = 0
-        self.observing = False
-        self.at_most_once = False
-        self.has_fallback = False
-        self.has_approval = False
-        self.attempt_limit = 0.0
-        """The longest that an attempt can run, in seconds, or 0 if nothing limits it."""
-        self.policy_layers: tuple[object, ...] = ()
-        """Its layers that come from a policy, and so were not chosen for this tool alone."""
-        self.ignore: tuple[type[Exception], ...] = ()
-        self.listeners: tuple[Listener, ...] = ()
-        self.result_checks: tuple[ResultCheck, ...] = ()
-        self.check_arguments: Callable[[ToolCall], None] = lambda call: None
-        """Validates and repairs a call's arguments, as its first layer would."""
-        self.recall: Callable[[tuple[Any, ...], dict[str, Any]], Any] | None = None
-        """Returns a cached result, or `NO_VALUE`. Set if a hit would leave the layers no work."""
-        self.tally = TALLIES[self.name]
+    @classmethod
+    def of(
+        cls,
+        function: Callable[..., Any],
+        price: "Price",
+        own: Mapping[str, Any],
+        policy: Mapping[str, Any] = MappingProxyType({}),
+        *,
+        id: str | None = None,
+        parameters: Parameters | None = None,
+    ) -> Self:
+        """Gather the facts from the function and its checked keywords."""
+        options, kind = {**policy, **own}, kind_of(function)
+        parameters = parameters or Parameters(function)
+        if options.get("injected"):
+            parameters = parameters.with_injected(options["injected"])
+        read_only = options.get("read_only", False)
+        return cls(
+            name=options.get("name") or namesake_of(function).__name__,
+            id=id or unique_id(),
+            function=function,
+            kind=kind,
+            is_async=kind.is_async,
+            is_stream=kind.is_stream,
+            parameters=parameters,
+            price=price,
+            idempotent=read_only or options.get("idempotent", False),
+            read_only=read_only,
+            polled=options.get("polled", False),
+            ignore=options.get("ignore") or (),
+            observing=options.get("mode") == "observe",
+            options=MappingProxyType(options),
+            inherited=MappingProxyType({k: v for k, v in policy.items() if k not in own}),
+        )
 
     @property
-    def options(self) -> dict[str, Any]:
-        """The keywords in force: its own, over its policy's."""
-        return {**self.inherited, **self.own}
+    def time_limit(self) -> float:
+        """The longest that an attempt can run, in seconds, or 0 if nothing limits it."""
+        return min(filter(None, map(self.options.get, ("timeout", "deadline"))), default=0.0)
+
+    @property
+    def may_take_streams(self) -> bool:
+        """Whether an argument could be or hold a file or an iterator, as far as hints show."""
+        parameters = self.parameters
+        if self.validation is None or self.options.get("schema") is not None:
+            return True
+        hints, names = parameters.hints(), set(parameters.signature.parameters)
+        names -= parameters.injected() | {parameters.receiver}
+        return not all(name in hints and is_plain_data(hints[name]) for name in names)
+
+    def inherits(self, layer: object) -> bool:
+        """Whether the layer comes from a policy, and so was not chosen for this tool alone."""
+        return any(
+            layer is value or (isinstance(value, tuple) and layer in value)
+            for value in self.inherited.values()
+        )
 
     def result_hint(self) -> Any:
         """Return the type of the result, or of a stream's items; `Any` if there is no hint."""
@@ -118,10 +126,12 @@ class Tool:
             return arguments[-1] if arguments else Any
         return hint
 
-    @property
-    def origin(self) -> str:
-        """Where the function is defined. A function that is defined again has the same origin."""
-        return f"{getattr(self.named, '__module__', '')}.{self.named.__qualname__}"
-
     def __repr__(self) -> str:
         return f"Tool({self.name!r})"
+
+
+def namesake_of(function: Any) -> Any:
+    """Return the function or class that a tool takes its name and docstring from."""
+    while isinstance(function, functools.partial) and not hasattr(function, "__name__"):
+        function = function.func
+    return function if hasattr(function, "__name__") else type(function)

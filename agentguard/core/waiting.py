@@ -3,25 +3,48 @@
 import collections
 import math
 import threading
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Awaitable, Callable, Collection
+from typing import Any, Self, TypeVar
 
+from agentguard._support import collector
 from agentguard._support.locking import LOCK, after_fork
 from agentguard._support.loops import running_loop
-from agentguard.core import clock
 from agentguard.core.call import ToolCall
+from agentguard.core.deadlines import out_of_time, time_to_wait
+from agentguard.core.runtime import RUNTIME
+from agentguard.core.sync import run_sync
 from agentguard.errors import ConfigurationError
 
+_Result = TypeVar("_Result")
 _LONGEST_WAIT = 86_400.0  # A lock takes no huge timeout, and every waiter looks again anyway.
+
+
+def can_await(call: ToolCall) -> bool:
+    """Whether a layer must wait by awaiting rather than by blocking."""
+    return call.tool.is_async and not call._is_off_loop
+
+
+def run_off_loop(call: ToolCall, work: Callable[[], Awaitable[_Result]]) -> _Result:
+    """Do work for a call from sync code, even if its tool is async."""
+    call._is_off_loop = True
+    return run_sync(work())
+
+
+async def clean_up(call: ToolCall, work: Callable[[], Awaitable[Any]]) -> None:
+    """Do work that ends a call. If the collector is closing the call, that is done after it."""
+    if collector.is_closing_us():
+        collector.put_off(lambda: run_off_loop(call, work))
+    else:
+        await work()
 
 
 async def sleep(call: ToolCall, seconds: float) -> None:
     """Wait in a layer: by blocking for a sync tool, and by awaiting for an async one."""
-    if call.is_async:
+    if can_await(call):
         event_loop(call.tool_name)
-        await clock.async_sleep(seconds)
+        await RUNTIME.clock.async_sleep(seconds)
     else:
-        clock.sleep(seconds)
+        RUNTIME.clock.sleep(seconds)
 
 
 def event_loop(tool_name: str) -> Any:
@@ -43,6 +66,7 @@ class _Line:
     def __init__(self) -> None:
         self.places: collections.OrderedDict[Place, None] = collections.OrderedDict()
         self.weight = 0
+        self.blocked: collections.Counter[object] = collections.Counter()
 
 
 LINES: dict[str, _Line] = {}
@@ -59,16 +83,21 @@ class Place:
     Attributes:
         ahead: How many were in line on arrival.
         weight_ahead: The sum of their weights.
+        blocked: How many holders of what they want are waiting for someone in this line.
         bad_news: An error that someone ahead met while this one waited.
     """
 
     bad_news: Exception | None = None
+    _line = _Line()
 
-    def __init__(self, line_id: str, call: ToolCall, weight: int = 0) -> None:
+    def __init__(
+        self, line_id: str, call: ToolCall, weight: int = 0, blocks: Collection[object] = ()
+    ) -> None:
+        self._blocks = blocks
         self._line_id = line_id
         self._weight = weight
         self._tool_name = call.tool_name
-        self._is_async = call.is_async
+        self._is_async = can_await(call)
         self._is_woken = False
         self._rouse: Callable[[], None] | None = None
 
@@ -78,14 +107,18 @@ class Place:
             self.ahead, self.weight_ahead = len(line.places), line.weight
             line.places[self] = None
             line.weight += self._weight
+            line.blocked.update(self._blocks)
+            self.blocked = len(line.blocked)
         return self
 
     def __exit__(self, *exc_info: object) -> None:
+        collector.safely(self.leave)
+
+    def leave(self) -> None:
+        """Leave the line, and let the next one try. It may be called again."""
         with LOCK:
-            was_first = self.is_first
             self._leave()
-            if was_first:
-                wake_first(self._line_id)
+            wake_first(self._line_id)
 
     @property
     def is_first(self) -> bool:
@@ -101,9 +134,9 @@ class Place:
 
     async def wait_in_time(self, call: ToolCall, waiting_for: str, poll: float | None) -> None:
         """Like `wait`, but within the call's deadline. The first in line looks every `poll` s."""
-        limit = call.time_to_wait
+        limit = time_to_wait(call)
         if limit == 0:
-            raise call.out_of_time(waiting_for)
+            raise out_of_time(call, waiting_for)
         if poll is not None and self.is_first:
             limit = poll if limit is None else min(limit, poll)
         await self.wait(limit)
@@ -118,6 +151,8 @@ class Place:
         if self in self._line.places:
             del self._line.places[self]
             self._line.weight -= self._weight
+            if self._blocks:
+                self._line.blocked -= collections.Counter(self._blocks)
             if not self._line.places and LINES.get(self._line_id) is self._line:
                 del LINES[self._line_id]
 

@@ -58,7 +58,8 @@ def lineage_of(error: BaseException) -> list[BaseException]:
 
 def causes(error: BaseException) -> Iterator[BaseException]:
     """Yield the error, and all that led to it: causes, contexts and the members of groups."""
-    unseen, seen = [error], set()
+    unseen = [error]
+    seen: set[int] = set()
     while unseen and len(seen) < _MAX_LINKS**2:
         if id(link := unseen.pop()) not in seen:
             seen.add(id(link))

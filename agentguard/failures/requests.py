@@ -102,7 +102,7 @@ def _status(earlier: Any) -> int:
 def _had_no_answer(earlier: Any) -> bool:
     """For an entry in the history of urllib3's own retries."""
     error = attribute(earlier, "error")
-    was_sent = error is not None and "urllib3.ConnectTimeoutError" not in lineage(type(error))
+    was_sent = error is not None and "urllib3.ConnectTimeoutError" not in lineage(error.__class__)
     return was_sent or _status(earlier) >= 500
 
 

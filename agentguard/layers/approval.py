@@ -2,30 +2,25 @@
 
 import logging
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
-from agentguard._support.fingerprint import digest
-from agentguard._support.frameworks import is_control_flow, is_pause, is_pause_value
-from agentguard._support.identity import name_of
-from agentguard._support.values import SCALARS
+from agentguard import kit
 from agentguard.algorithms.grants import Grants
 from agentguard.algorithms.machine import DAY
-from agentguard.core import settings
-from agentguard.core.call import ToolCall
-from agentguard.core.callbacks import consult, invoke, require_callable_from
-from agentguard.core.events import emit
-from agentguard.core.keys import KeyMaker
-from agentguard.core.layer import Handler
-from agentguard.core.lost_sessions import SCOPES
-from agentguard.core.outcomes import calls_for_fallback
-from agentguard.core.session import key_part
-from agentguard.core.settings import Duration
-from agentguard.core.tool import Tool
 from agentguard.errors import ApprovalDeniedError, ApprovalRequired, ConfigurationError
-from agentguard.stores.base import Cell
-from agentguard.stores.placement import Placement, StatefulLayer
+from agentguard.kit import (
+    SCALARS,
+    Cell,
+    Handler,
+    KeyMaker,
+    Scope,
+    StatefulLayer,
+    Tool,
+    ToolCall,
+    settings,
+)
 
 _TOKEN_LENGTH = 32
 
@@ -34,7 +29,7 @@ def _spell_object(value: Any) -> str:
     """An approval is for this object as the person saw it, so its plain attributes count."""
     attributes = getattr(value, "__dict__", {}).items()
     plain = {n: v for n, v in attributes if type(v) in SCALARS or isinstance(v, Decimal)}
-    return name_of(value) + repr(sorted(plain.items()))
+    return kit.name_of(value) + repr(sorted(plain.items()))
 
 
 _KEYS = KeyMaker("approval", by_meaning=True, opaque=_spell_object)
@@ -63,7 +58,7 @@ class Approval(StatefulLayer):
         when: Callable[[ToolCall], Any] | None = None,
         approver: Callable[[ToolCall], Any] | None = None,
         *,
-        ttl: Duration = 7 * DAY,
+        ttl: settings.Duration = 7 * DAY,
         name: str | None = None,
         store: Any = None,
     ) -> None:
@@ -72,49 +67,46 @@ class Approval(StatefulLayer):
         super().__init__(settings.seconds("ttl", ttl), name, store, None)
 
     def wrap(self, inner: Handler, tool: Tool) -> Handler:
-        require_callable_from(tool, "the approval", self.when, self.approver)
-        placement = self.place(tool)
-
-        def proceed(call: ToolCall) -> Awaitable[Any]:
-            call.is_approved = True
-            return inner(call)
+        kit.require_callable_from(tool, "the approval", self.when, self.approver)
+        scope = self.scope(tool)
 
         async def run(call: ToolCall) -> Any:
             if not await self.is_needed(call):
-                return await proceed(call)
+                return await inner(call)
             if self.approver is not None:
                 await _ask(call, self.approver)
-                return await proceed(call)
-            cell, token = await self._spend_approval(call, placement)
+                return await inner(call)
+            cell, token = await self._spend_approval(call, scope)
             is_used = True
             try:
-                value = await proceed(call)
-                is_used = not is_pause_value(value)
+                value = await inner(call)
+                is_used = not kit.is_pause_value(value)
                 return value
             except BaseException as error:
-                goes_to_fallback = tool.has_fallback and calls_for_fallback(error, call)
+                started = any(attempt.started for attempt in call.attempts)
+                falls_back = tool.options.get("fallback") and kit.calls_for_fallback(call, error)
                 # A framework that pauses the tool runs it again, and must get through again.
-                is_used = (call.started and not is_pause(error)) or goes_to_fallback
+                is_used = bool((started and not kit.is_pause(error)) or falls_back)
                 raise
             finally:
                 if not is_used:
-                    await cell.tell(call, Grants.restore, token)
+                    await kit.clean_up(call, lambda: cell.tell(call, Grants.restore, token))
 
         return run
 
     @property
     def exposure(self) -> int:
-        return SCOPES if self.approver is None else 0
+        return kit.lost_sessions.SCOPES if self.approver is None else 0
 
     async def is_needed(self, call: ToolCall) -> bool:
-        answer = self.when is None or await consult(call, "Approval(when=)", self.when, call)
+        answer = self.when is None or await kit.consult(call, "Approval(when=)", self.when, call)
         if answer is None:  # A forgotten `return` must not switch approval off.
             raise ConfigurationError(
                 f"when= of '{call.tool_name}' returned None, not True or False"
             )
         return bool(answer)
 
-    async def _spend_approval(self, call: ToolCall, placement: Placement) -> tuple[Cell, str]:
+    async def _spend_approval(self, call: ToolCall, scope: Scope) -> tuple[Cell, str]:
         """Spend one of the session's approvals for this call, or raise `ApprovalRequired`.
 
         An id is a digest of the call, one of the session that asked, and a random token.
@@ -124,12 +116,12 @@ class Approval(StatefulLayer):
         for approval_id in session.approved if session else ():
             if approval_id.startswith(subject):
                 key, token = approval_id[:-_TOKEN_LENGTH], approval_id[-_TOKEN_LENGTH:]
-                cell = await placement.find(call, key=key_part(key))
-                if await cell.ask(call, Grants.spend, token, _restore(token)):
-                    emit("approval_granted", call, logging.INFO)
+                cell = await scope.cell(call, key=kit.key_part(key))
+                if await cell.take(call, Grants.spend, token):
+                    kit.emit("approval_granted", call, logging.INFO)
                     return cell, token
-        key = subject + digest(session.owner.key if session else "")[:8]
-        cell = await placement.find(call, key=key)
+        key = subject + kit.digest(session.owner_key if session else "")[:8]
+        cell = await scope.cell(call, key=key)
         token = await cell.ask(call, Grants.issue, os.urandom(_TOKEN_LENGTH // 2).hex())
         raise ApprovalRequired(
             f"'{call.tool_name}' needs approval; once it is given, make the same call inside "
@@ -142,24 +134,20 @@ class Approval(StatefulLayer):
     def _subject(self, call: ToolCall) -> str:
         instance = ""
         if (receiver := call.tool.parameters.receiver) and not self.store().is_shared:
-            instance = name_of(call.arguments[receiver])
+            instance = kit.name_of(call.arguments[receiver])
         tenant = call.session.tenant if call.session else None
-        return digest(repr((call.tool_name, tenant, instance, _KEYS.of_inputs(call))))
-
-
-def _restore(token: str) -> Callable[[bool], tuple[Any, str] | None]:
-    return lambda spent: (Grants.restore, token) if spent else None
+        return kit.digest(repr((call.tool_name, tenant, instance, _KEYS.of_inputs(call))))
 
 
 async def _ask(call: ToolCall, approver: Callable[[ToolCall], Any]) -> None:
     cause = None
     try:
-        with call.clocks_stopped():
-            if await invoke(call, "the approver", approver, call) is True:
-                emit("approval_granted", call, logging.INFO)
+        with kit.clocks_stopped(call):
+            if await kit.invoke(call, "the approver", approver, call) is True:
+                kit.emit("approval_granted", call, logging.INFO)
                 return
     except Exception as error:
-        if isinstance(error, ConfigurationError) or is_control_flow(error):
+        if isinstance(error, ConfigurationError) or kit.is_control_flow(error):
             raise
         cause = error
     reason = (

@@ -4,22 +4,14 @@ import enum
 import logging
 from typing import Any
 
+from agentguard import kit
 from agentguard.algorithms import circuit
-from agentguard.algorithms.circuit import CLOSED, Circuit, CircuitRules, ProbeTerms, Result, Ticket
-from agentguard.core import settings
-from agentguard.core.call import ToolCall
-from agentguard.core.events import emit
-from agentguard.core.layer import Handler
-from agentguard.core.outcomes import is_failure
-from agentguard.core.settings import Duration
-from agentguard.core.tool import Tool
-from agentguard.core.unfinished import when_finished
-from agentguard.core.waiting import round_up
+from agentguard.algorithms.circuit import Circuit, CircuitRules, ProbeTerms, Result, Ticket
 from agentguard.errors import CircuitOpenError, ConfigurationError
-from agentguard.stores.base import Cell
-from agentguard.stores.placement import Per, StatefulLayer
+from agentguard.kit import Cell, Gate, Per, Permit, Request, Scope, Step, Tool, settings
 
 _MIN_PATIENCE = 1.0
+_NO_HISTORY = Ticket(0)
 _EVENTS = {
     circuit.OPEN: ("circuit_opened", logging.WARNING),
     circuit.HALF_OPEN: ("circuit_half_opened", logging.INFO),
@@ -33,7 +25,7 @@ class CircuitState(enum.StrEnum):
     OPEN = circuit.OPEN
 
 
-class CircuitBreaker(StatefulLayer):
+class CircuitBreaker(Gate):
     """Raises `CircuitOpenError` instead of calling a tool that keeps failing.
 
     Args:
@@ -55,7 +47,7 @@ class CircuitBreaker(StatefulLayer):
     def __init__(
         self,
         failure_threshold: int = 5,
-        recovery_timeout: Duration = 60,
+        recovery_timeout: settings.Duration = 60,
         success_threshold: int = 1,
         failure_rate: float | None = None,
         *,
@@ -82,6 +74,7 @@ class CircuitBreaker(StatefulLayer):
             min_calls,
         )
         super().__init__(rules, name, store, per)
+        self._failures = kit.Failures()
 
     @property
     def state(self) -> CircuitState:
@@ -89,83 +82,59 @@ class CircuitBreaker(StatefulLayer):
         states = [CircuitState(cell.apply(Circuit.read)) for cell in self.visible_cells()]
         return max(states, key=list(CircuitState).index, default=CircuitState.CLOSED)
 
-    def wrap(self, inner: Handler, tool: Tool) -> Handler:
-        placement = self.place(tool, per_tool=self in tool.policy_layers and self._is_unscoped)
-        # A model's open stream can still fail after the call has returned.
-        always_records = self.rules.failure_rate is not None or tool.price.is_model_call
-        patience = max(tool.attempt_limit + _MIN_PATIENCE, self.rules.recovery_timeout)
+    def scope(self, tool: Tool, *, per_tool: bool = False) -> Scope:
+        """A policy's breaker is for each tool alone, unless it says otherwise."""
+        is_unscoped = self.name is None and self.per != "all"
+        return super().scope(tool, per_tool=per_tool or (is_unscoped and tool.inherits(self)))
 
-        async def run(call: ToolCall) -> Any:
-            state = placement.local
-            if state is None or state.phase != CLOSED:
-                return await _run_with_ticket(call, await placement.find(call), inner, patience)
-            # A closed circuit in memory is only read, until there is something to record.
-            generation = state.generation
-            try:
-                value = await inner(call)
-            except BaseException as error:
-                await _record(call, await placement.find(call), Ticket(generation), error)
-                raise
-            if state.failures > 0 or always_records:
-                await _record_success(call, await placement.find(call), Ticket(generation))
-            return value
-
-        return run
-
-    @property
-    def _is_unscoped(self) -> bool:
-        return self.name is None and self.per != "all"
+    def request(self, cell: Cell, tool: Tool) -> Request:
+        patience = max(tool.time_limit + _MIN_PATIENCE, self.rules.recovery_timeout)
+        request = _Pass(cell, Circuit.admit, ProbeTerms(cell.store.lease, patience), tool)
+        request.failures = self._failures
+        return request
 
 
-async def _run_with_ticket(call: ToolCall, cell: Cell, inner: Handler, patience: float) -> Any:
-    lease = cell.store.lease
-    ticket = await cell.ask(call, Circuit.admit, ProbeTerms(lease, patience), _free_probe)
-    if ticket.wait:
-        recovery_in = round_up(ticket.wait)
-        call.refuse(
-            CircuitOpenError(
-                f"the circuit of '{call.tool_name}' is open; next probe in {recovery_in:g} s",
-                tool_name=call.tool_name,
-                recovery_in=recovery_in,
-            )
+class _Pass(Request):
+    """Asks to pass, and reports how the attempt went if that can change anything."""
+
+    settles_at_failure = True
+    failures: kit.Failures
+
+    def refusal(self, permit: Permit) -> CircuitOpenError:
+        name, recovery_in = permit.call.tool_name, kit.round_up(permit.reply.wait)
+        return CircuitOpenError(
+            f"the circuit of '{name}' is open; next probe in {recovery_in:g} s",
+            tool_name=name,
+            recovery_in=recovery_in,
         )
-        return await inner(call)
-    stop_renewing = (
-        cell.keep_renewing(Circuit.renew, (ticket.probe, lease)) if ticket.probe else None
-    )
-    try:
-        _announce(call, cell, ticket.changed_to)
-        value = await inner(call)
-    except BaseException as error:
-        await _record(call, cell, ticket, error)
-        raise
-    finally:
-        if stop_renewing:
-            stop_renewing()
-    await _record_success(call, cell, ticket)
-    return value
 
+    def granted(self, permit: Permit) -> None:
+        if probe := permit.reply.probe:
+            self.cell.keep_renewing(permit, Circuit.renew, (probe, self.cell.store.lease))
+        self.released(permit, permit.reply.changed_to)
 
-async def _record_success(call: ToolCall, cell: Cell, ticket: Ticket) -> None:
-    await when_finished(call, lambda _, error: _record(call, cell, ticket, error))
+    def taken_back(self, permit: Permit) -> None:
+        self.released(permit, permit.reply and permit.reply.changed_to)
 
+    def release(self, permit: Permit, error: BaseException | None) -> Step | None:
+        self.cell.store.stop_renewing(permit)
+        ticket: Ticket = permit.reply or _NO_HISTORY
+        failed: bool | None = None  # Unless the attempt says something about the tool's health.
+        if error is not None and kit.verdict_on(permit.call, error).is_unwell:
+            failed = True
+            self.failures.count += 1
+        elif error is None and (ticket.success_matters or permit.overlapped_failure):
+            failed = False
+        if failed is None and not ticket.probe:
+            return None
+        return Step(self.cell, Circuit.record, Result(ticket.generation, ticket.probe, failed))
 
-async def _record(call: ToolCall, cell: Cell, ticket: Ticket, error: BaseException | None) -> None:
-    failed: bool | None = None  # Unless the call says something about the tool's health.
-    if error is not None and is_failure(error, call):
-        failed = True
-    elif error is None and (ticket.success_matters or not cell.store.is_shared):
-        failed = False  # A success that changes nothing is not worth a round trip.
-    if failed is not None or ticket.probe:
-        result = Result(ticket.generation, ticket.probe, failed)
-        _announce(call, cell, await cell.tell(call, Circuit.record, result))
+    def released(self, permit: Permit, reply: str | None) -> None:
+        if reply:
+            name, level = _EVENTS[reply]
+            kit.emit(name, permit.call, level, circuit=self.cell.key)
 
-
-def _free_probe(ticket: Ticket) -> tuple[Any, Result] | None:
-    return (Circuit.record, Result(ticket.generation, ticket.probe, None)) if ticket.probe else None
-
-
-def _announce(call: ToolCall, cell: Cell, phase: str | None) -> None:
-    if phase:
-        name, level = _EVENTS[phase]
-        emit(name, call, level, circuit=cell.key)
+    def let_go(self, permit: Permit) -> None:
+        self.cell.store.stop_renewing(permit)
+        if undoing := Circuit.undoing(permit.argument, permit.reply, 0.0):
+            self.cell.post(*undoing)

@@ -2,21 +2,14 @@
 
 from typing import Any
 
-from agentguard._support.ids import unique_id
+from agentguard import kit
 from agentguard.algorithms.machine import Holder
 from agentguard.algorithms.slots import Slots
-from agentguard.core import settings
-from agentguard.core.call import ToolCall
-from agentguard.core.layer import Handler
-from agentguard.core.tool import Tool
-from agentguard.core.unfinished import run_then
-from agentguard.core.waiting import LINES, Place, wake_first
 from agentguard.errors import ConcurrencyLimitError
-from agentguard.stores.base import Cell
-from agentguard.stores.placement import Per, StatefulLayer
+from agentguard.kit import RUNTIME, Cell, Gate, Per, Permit, Request, Step, Tool, settings
 
 
-class ConcurrencyLimiter(StatefulLayer):
+class ConcurrencyLimiter(Gate):
     """Raises `ConcurrencyLimitError` when its slots and its queue are full.
 
     Threads and tasks share the slots. A stream holds one until it ends, and so does a thread that
@@ -52,54 +45,85 @@ class ConcurrencyLimiter(StatefulLayer):
         return sum(cell.apply(Slots.read) for cell in self.visible_cells())
 
     def reset(self) -> None:
+        cells = self.visible_cells()
         super().reset()
-        for line_id in tuple(LINES):
-            wake_first(line_id)
+        for cell in cells:
+            kit.wake_first(cell.id)
 
-    def wrap(self, inner: Handler, tool: Tool) -> Handler:
-        placement = self.place(tool)
+    def request(self, cell: Cell, tool: Tool) -> Request:
+        return _Slot(self, cell, tool)
 
-        async def run(call: ToolCall) -> Any:
-            cell = await placement.find(call)
-            holder = Holder(unique_id(), cell.store.lease)
-            if not await self._acquire(call, cell, holder):
-                return await inner(call)
-            stop_renewing = cell.keep_renewing(Slots.renew, holder)
 
-            async def release(*_: object) -> None:
-                stop_renewing()
-                try:
-                    await cell.tell(call, Slots.release, holder)
-                finally:
-                    wake_first(cell.id)
+class _Slot(Request):
+    varies = always_settles = True
 
-            return await run_then(call, inner, release)
+    def __init__(self, limiter: ConcurrencyLimiter, cell: Cell, tool: Tool) -> None:
+        super().__init__(cell, Slots.acquire, None, tool)
+        self._limiter = limiter
+        self.queues = self.is_binding
 
-        return run
+    def prepare(self, permit: Permit) -> Holder:
+        return Holder(kit.unique_id(), self.cell.store.lease)
 
-    async def _acquire(self, call: ToolCall, cell: Cell, holder: Holder) -> bool:
-        """Take a slot. Return False if it was refused, in a guard that only observes."""
-
-        def undo(taken: bool) -> tuple[Any, Holder] | None:
-            return (Slots.release, holder) if taken else None
-
-        if cell.id not in LINES and await cell.ask(call, Slots.acquire, holder, undo):
-            return True
-        if self.max_queued and not call.tool.observing:
-            with Place(cell.id, call) as place:
-                if place.ahead < self.max_queued:
-                    while not (
-                        place.is_first and await cell.ask(call, Slots.acquire, holder, undo)
-                    ):
-                        await place.wait_in_time(call, "a free slot", cell.store.poll)
-                    return True
-        call.refuse(
-            ConcurrencyLimitError(
-                f"'{call.tool_name}' is at its limit of {self.max_running} running and "
-                f"{self.max_queued} queued calls; try again when one has ended",
-                tool_name=call.tool_name,
-                max_running=self.max_running,
-                max_queued=self.max_queued,
-            )
+    def refusal(self, permit: Permit) -> ConcurrencyLimitError:
+        limiter = self._limiter
+        return self._error(
+            permit,
+            f"is at its limit of {limiter.max_running} running and {limiter.max_queued} queued "
+            "calls; try again when one has ended",
         )
-        return False
+
+    async def wait(self, permit: Permit) -> None:
+        if permit.place is None:
+            self._queue(permit)
+        elif permit.gives_up_at is not None and RUNTIME.clock.ticks() >= permit.gives_up_at:
+            raise self._deadlock(permit)
+        else:
+            await permit.place.wait_in_time(permit.call, "a free slot", self.cell.store.poll)
+
+    def granted(self, permit: Permit) -> None:
+        self.cell.keep_renewing(permit, Slots.renew, permit.argument)
+
+    def taken_back(self, permit: Permit) -> None:
+        kit.wake_first(self.cell.id)
+
+    def release(self, permit: Permit, error: BaseException | None) -> Step:
+        self.cell.store.stop_renewing(permit)
+        return Step(self.cell, Slots.release, permit.argument)
+
+    def released(self, permit: Permit, reply: None) -> None:
+        kit.wake_first(self.cell.id)
+
+    def let_go(self, permit: Permit) -> None:
+        self.cell.store.stop_renewing(permit)
+        if permit.argument is not None:
+            self.cell.post(Slots.release, permit.argument)
+            kit.wake_first(self.cell.id)
+
+    def _queue(self, permit: Permit) -> None:
+        if not self._limiter.max_queued:
+            raise self.refusal(permit)
+        callers = [attempt for _, attempt in kit.callers_of(permit.call) if attempt]
+        holders = [each for each in callers if each.permits and each.permits.holds(self.cell.id)]
+        place = permit.join_line(blocks=holders)
+        if place.ahead >= self._limiter.max_queued:
+            raise self.refusal(permit)
+        if holders and place.blocked >= self._limiter.max_running:
+            raise self._deadlock(permit)
+        if holders and self.cell.store.is_shared:  # Other processes may be stuck in the same way.
+            permit.gives_up_at = RUNTIME.clock.ticks() + self.cell.store.lease
+
+    def _deadlock(self, permit: Permit) -> ConcurrencyLimitError:
+        return self._error(
+            permit,
+            "would wait for a slot that its own callers hold; give the inner tool a limiter of "
+            "its own",
+        )
+
+    def _error(self, permit: Permit, problem: str) -> ConcurrencyLimitError:
+        return ConcurrencyLimitError(
+            f"'{permit.call.tool_name}' {problem}",
+            tool_name=permit.call.tool_name,
+            max_running=self._limiter.max_running,
+            max_queued=self._limiter.max_queued,
+        )

@@ -1,33 +1,20 @@
 """Stops a session that goes round in circles."""
 
 import dataclasses
-import weakref
 from collections import deque
 from typing import Any, TypeAlias
 
 from cachetools import TTLCache
 
-from agentguard._support.identity import identity
-from agentguard._support.locking import LOCK
-from agentguard._support.redaction import describe_error
-from agentguard._support.values import SCALARS
-from agentguard.core import clock, settings
-from agentguard.core.call import ToolCall
-from agentguard.core.layer import Handler
-from agentguard.core.origin import is_made_by_model
-from agentguard.core.outcomes import Outcome, classify, original
-from agentguard.core.session import Session
-from agentguard.core.tool import Tool
+from agentguard import kit
 from agentguard.errors import AgentGuardError, ApprovalRequired, LoopDetectedError
+from agentguard.kit import RUNTIME, SCALARS, Handler, Outcome, Session, Tool, ToolCall, settings
 
 MAX_CYCLE = 4
 _CYCLE_LENGTHS = tuple(range(1, MAX_CYCLE + 1))
 _MAX_COPIED = 1024
 _NAMED_SESSIONS = 10_000
 _HISTORY_IDLE = 600
-
-DETECTORS: "weakref.WeakSet[LoopDetector]" = weakref.WeakSet()
-"""Every detector that is alive."""
 
 
 class LoopDetector:
@@ -42,24 +29,24 @@ class LoopDetector:
     def __init__(self, max_repeats: int = 3, max_failures: int = 5) -> None:
         self.max_repeats = settings.count("max_repeats", max_repeats)
         self.max_failures = settings.count("max_failures", max_failures)
-        self.reset()
-        with LOCK:
-            DETECTORS.add(self)
+        self.named = kit.PerRuntime(_no_histories)
 
     def reset(self) -> None:
         """Forget every session's history."""
-        self._named: TTLCache[str, _History] | None = None
-        self._epoch = object()
+        self.named.set(_no_histories())
 
     def history_of(self, session: Session) -> "_History":
         """A named session that is entered again goes on with its history under this detector."""
         if session.id is None or self is _DEFAULT:
             return _History(self)
-        with LOCK:
-            if self._named is None:
-                self._named = TTLCache(_NAMED_SESSIONS, _HISTORY_IDLE, lambda: clock.now())
-            history = self._named[session.key] = self._named.get(session.key) or _History(self)
+        with kit.LOCK:
+            named = self.named.get()
+            history = named[session.key] = named.get(session.key) or _History(self)
         return history
+
+
+def _no_histories() -> "TTLCache[str, _History]":
+    return TTLCache(_NAMED_SESSIONS, _HISTORY_IDLE, lambda: RUNTIME.clock.now())
 
 
 _DEFAULT = LoopDetector()
@@ -74,7 +61,8 @@ class _History:
 
     def __init__(self, detector: LoopDetector) -> None:
         self.detector = detector
-        self.epoch = detector._epoch
+        self.epoch = detector.named.get()
+        self.running: set[ToolCall] = set()
         self.calls: list[_Call] = []
         self.results: list[Any] = []
         self.failing: list[str] = []
@@ -128,18 +116,20 @@ class LoopGuard:
         is_comparable = not (tool.polled or tool.is_stream)
 
         async def watched(call: ToolCall, history: _History) -> Any:
-            whose = (tool.id, identity(call.arguments[receiver])) if receiver else tool.id
+            whose = (tool.id, kit.identity(call.arguments[receiver])) if receiver else tool.id
             this_call = whose, _likeness(call.inputs), tool.name
             if not tool.polled:
                 history.admit(this_call)
-            call.loop_history = history
             try:
+                history.running.add(call)
                 value = await inner(call)
             except Exception as error:
                 if not tool.polled and _counts_as_failing(error, call):
-                    history.record(this_call, _likeness_of_error(original(error)))
+                    history.record(this_call, _likeness_of_error(kit.original(error)))
                     history.record_failure(tool.name)
                 raise
+            finally:
+                history.running.discard(call)
             # A new object is equal to nothing, so that no cycle runs through it.
             history.record(this_call, _likeness(value) if is_comparable else object())
             if history.failing:
@@ -147,7 +137,10 @@ class LoopGuard:
             return value
 
         def run(call: ToolCall) -> Any:
-            history = None if call.session is None else _history_for(call, call.session)
+            session = call.session
+            if session is None or not (session.loop_detector or kit.is_made_by_model(call)):
+                return inner(call)
+            history = _history_for(call, session)
             return inner(call) if history is None else watched(call, history)
 
         return inner if tool.price.is_model_call else run
@@ -160,29 +153,29 @@ def _repeats(items: list[Any], length: int) -> bool:
 def _history_for(call: ToolCall, session: Session) -> _History | None:
     """Return the history to check the call against, or None if it is not to be checked."""
     detector = session.loop_detector
-    if detector is False or (detector is None and not is_made_by_model(call)):
+    if detector is False:
         return None
     if detector is None:
         detector = _DEFAULT
     owner = session.owner
     history: _History | None = owner.state.get(detector)
-    if history is None or history.epoch is not detector._epoch:
+    if history is None or history.epoch is not detector.named.get():
         history = owner.state[detector] = detector.history_of(owner)
-    if call.parent is None or is_made_by_model(call):
+    if not history.running or kit.is_made_by_model(call):
         return history
     # What a watched tool calls, in its retries too, is that tool's business.
-    return None if any(outer.loop_history is history for outer in call.outwards()) else history
+    return None if any(outer in history.running for outer in call.outwards()) else history
 
 
 def _counts_as_failing(error: Exception, call: ToolCall) -> bool:
     is_waiting = isinstance(error, ApprovalRequired)
-    return not is_waiting and classify(error, call).outcome is not Outcome.INTERRUPTED
+    return not is_waiting and kit.verdict_on(call, error).outcome is not Outcome.INTERRUPTED
 
 
 def _likeness_of_error(error: BaseException) -> tuple[type, str]:
     # Our own messages hold figures that differ each time, such as the time to wait.
     is_refusal = isinstance(error, AgentGuardError) and error.code != "validation_failed"
-    return type(error), "" if is_refusal else describe_error(error)
+    return type(error), "" if is_refusal else kit.describe_error(error)
 
 
 def _likeness(value: Any, allowance: int = _MAX_COPIED) -> Any:

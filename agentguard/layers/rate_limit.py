@@ -2,29 +2,30 @@
 
 import logging
 import math
-from collections.abc import Awaitable
 from typing import Any
 
-from agentguard._support.locking import acquire_in_turn, release, try_acquire
+from agentguard import kit
 from agentguard.algorithms import buckets
-from agentguard.algorithms.buckets import Buckets, Rates, demand_of
-from agentguard.core import clock, settings
-from agentguard.core.call import ToolCall
-from agentguard.core.events import emit
-from agentguard.core.layer import Handler
-from agentguard.core.settings import Duration
-from agentguard.core.tool import Tool
-from agentguard.core.unfinished import run_then
-from agentguard.core.waiting import LINES, Place, round_up, sleep
+from agentguard.algorithms.buckets import Buckets, Demand, Rates, demand_of
 from agentguard.errors import ConfigurationError, RateLimitError
-from agentguard.stores.base import Cell
-from agentguard.stores.placement import Per, StatefulLayer
+from agentguard.kit import (
+    RUNTIME,
+    Cell,
+    Gate,
+    Per,
+    Permit,
+    Request,
+    Requester,
+    Step,
+    Tool,
+    settings,
+)
 
 _ONE_CALL = demand_of(1.0, 0.0)
 _SHORTEST_SLEEP = 1e-6  # Anything less may be lost in a clock's rounding.
 
 
-class RateLimiter(StatefulLayer):
+class RateLimiter(Gate):
     """Raises `RateLimitError` when calls come faster than any of its rates.
 
     Each rate is a bucket that holds one period's count, at least 1, and refills evenly.
@@ -53,7 +54,7 @@ class RateLimiter(StatefulLayer):
         calls_per_hour: float | None = None,
         tokens_per_minute: float | None = None,
         burst: int | None = None,
-        max_wait: Duration = 0,
+        max_wait: settings.Duration = 0,
         name: str | None = None,
         store: Any = None,
         per: Per | None = None,
@@ -71,101 +72,94 @@ class RateLimiter(StatefulLayer):
                 rates.append((bucket, float(size), count / period))
         if not rates:
             raise ConfigurationError("a RateLimiter needs a rate, such as calls_per_minute=")
-        self._max_tokens = rates[-1][1] if tokens_per_minute is not None else None
+        self.max_tokens = rates[-1][1] if tokens_per_minute is not None else None
         self.max_wait = settings.seconds("max_wait", max_wait, zero=True)
         super().__init__(tuple(rates), name, store, per)
 
-    def wrap(self, inner: Handler, tool: Tool) -> Handler:
-        counts_tokens = self._max_tokens is not None and tool.price.is_model_call
-        if self._max_tokens is not None and not counts_tokens and self not in tool.policy_layers:
+    def requester(self, tool: Tool) -> Requester:
+        if not (self.max_tokens is None or tool.price.is_model_call or tool.inherits(self)):
             raise ConfigurationError(
                 f"tokens_per_minute cannot count the tokens of '{tool.name}' without cost=LLMCost()"
             )
-        placement = self.place(tool)
-        rates, queues = self.rules, self.max_wait > 0
+        return super().requester(tool)
 
-        def run(call: ToolCall) -> Awaitable[Any]:
-            # In memory, and with nobody to queue behind, a token needs no coroutine of ours.
-            state = placement.local
-            if state is None or (queues and LINES):
-                return run_in_turn(call)
-            try:
-                if not try_acquire():
-                    acquire_in_turn()
-                wait = state.take(clock.now(), rates, _ONE_CALL)
-            finally:
-                release()
-            return run_in_turn(call) if wait > 0.0 else inner(call)
+    def request(self, cell: Cell, tool: Tool) -> Request:
+        return _Share(self, cell, tool)
 
-        async def run_in_turn(call: ToolCall) -> Any:
-            await self._admit(call, await placement.find(call), 0)
-            return await inner(call)
 
-        async def run_model(call: ToolCall) -> Any:
-            return await self._run_model(call, await placement.find(call), inner)
+class _Share(Request):
+    """Takes a call, and the tokens that a model's request may use. It gives back the rest."""
 
-        return run_model if counts_tokens else run
+    def __init__(self, limiter: RateLimiter, cell: Cell, tool: Tool) -> None:
+        super().__init__(cell, Buckets.take, _ONE_CALL, tool)
+        self._max_wait = limiter.max_wait
+        self._max_tokens = limiter.max_tokens if tool.price.is_model_call else None
+        self.varies = self._max_tokens is not None
+        self.queues = self.is_binding and limiter.max_wait > 0
 
-    async def _run_model(self, call: ToolCall, cell: Cell, inner: Handler) -> Any:
-        """Take the tokens that the request may use, and give back those that it did not."""
-        bill = await call.tool.price.open_bill(call)
-        quote = bill.quote
-        if quote.unbounded and not call.tool.observing:
+    def prepare(self, permit: Permit) -> Demand:
+        quote = permit.attempt.bill.quote
+        if quote.unbounded and self.is_binding:
             raise ConfigurationError(quote.unbounded)
-        reserved = quote.amounts.total_tokens
-        if not await self._admit(call, cell, reserved):
-            return await inner(call)
+        if (tokens := quote.amounts.total_tokens) <= self._max_tokens:
+            return demand_of(1.0, tokens)
+        reason = f"the request needs {tokens} tokens, and the bucket holds {self._max_tokens:g}"
+        permit.objection = _error(permit, math.inf, reason)
+        return demand_of(0.0, 0.0)
 
-        async def settle(value: Any, error: BaseException | None) -> None:
-            used = (await bill.settle(value, error)).total_tokens
-            await cell.tell(call, Buckets.give_back, demand_of(0, reserved - used))
+    def refusal(self, permit: Permit) -> RateLimitError | None:
+        would_have_waited = not self.is_binding and permit.reply <= self._patience(permit)
+        return None if would_have_waited else _too_soon(permit, permit.reply)
 
-        return await run_then(call, inner, settle)
+    async def wait(self, permit: Permit) -> None:
+        if not self.queues:
+            raise _too_soon(permit, permit.reply)
+        place, now = permit.place or await self._queue(permit), RUNTIME.clock.now()
+        assert permit.gives_up_at is not None
+        if not place.is_first:
+            if now >= permit.gives_up_at:
+                raise _too_soon(permit, await self._wait_behind(permit, place) or self._max_wait)
+            await place.wait(permit.gives_up_at - now)
+        elif (wait := permit.reply) is not None:
+            if now + wait > permit.gives_up_at:
+                raise _too_soon(permit, wait)
+            kit.emit("rate_limit_waiting", permit.call, logging.DEBUG, wait=wait)
+            await kit.sleep(permit.call, max(wait, _SHORTEST_SLEEP))
 
-    async def _admit(self, call: ToolCall, cell: Cell, tokens: int) -> bool:
-        """Take the call's share. Return False if it was refused, in a guard that only observes."""
-        if self._max_tokens is not None and tokens > self._max_tokens:
-            wait = math.inf
-            reason = f"the request needs {tokens} tokens, and the bucket holds {self._max_tokens:g}"
-        else:
-            if self.max_wait:
-                wait = await self._take_in_turn(call, cell, tokens)
-            else:
-                wait = await _try_to_take(call, cell, tokens)
-            if not wait:
-                return True
-            wait = round_up(wait)
-            reason = f"try again in {wait:g} s"
-        message = f"'{call.tool_name}' is over its rate limit; {reason}"
-        call.refuse(RateLimitError(message, tool_name=call.tool_name, retry_after=wait))
-        return False
+    def release(self, permit: Permit, error: BaseException | None) -> Step | None:
+        if not (reserved := permit.argument[buckets.MODEL_TOKENS]):
+            return None
+        unused = reserved - permit.attempt.bill.used.total_tokens
+        return Step(self.cell, Buckets.give_back, demand_of(0, unused))
 
-    async def _take_in_turn(self, call: ToolCall, cell: Cell, tokens: int) -> float:
-        """Return 0 once the call's share is taken, or the wait if that would be too long."""
-        time_left = call.time_to_wait
-        patience = self.max_wait if time_left is None else min(self.max_wait, time_left)
-        if call.tool.observing:
-            wait = await _try_to_take(call, cell, tokens)
-            return wait if wait > patience else 0.0
-        gives_up_at = clock.now() + patience + buckets.SLACK
-        with Place(cell.id, call, tokens) as place:
-            if place.ahead:
-                everyone = demand_of(place.ahead + 1, place.weight_ahead + tokens)
-                wait = await cell.ask(call, Buckets.wait_for, everyone)
-                while not place.is_first:
-                    if wait > patience + buckets.SLACK or clock.now() >= gives_up_at:
-                        return wait or patience
-                    await place.wait(gives_up_at - clock.now())
-            while wait := await _try_to_take(call, cell, tokens):
-                if clock.now() + wait > gives_up_at:
-                    return wait
-                emit("rate_limit_waiting", call, logging.DEBUG, wait=wait)
-                await sleep(call, max(wait, _SHORTEST_SLEEP))
-        return 0.0
+    async def _queue(self, permit: Permit) -> kit.Place:
+        """Join the line, unless the call's turn would come too late."""
+        patience = self._patience(permit) + buckets.SLACK
+        permit.gives_up_at = RUNTIME.clock.now() + patience
+        place = permit.join_line(permit.argument[buckets.MODEL_TOKENS])
+        if place.ahead:
+            permit.reply = None  # What it was told does not allow for those ahead.
+            if (wait := await self._wait_behind(permit, place)) > patience:
+                raise _too_soon(permit, wait)
+        return place
+
+    async def _wait_behind(self, permit: Permit, place: kit.Place) -> float:
+        tokens = place.weight_ahead + permit.argument[buckets.MODEL_TOKENS]
+        return await self.cell.ask(
+            permit.call, Buckets.wait_for, demand_of(place.ahead + 1, tokens)
+        )
+
+    def _patience(self, permit: Permit) -> float:
+        time_left = kit.time_to_wait(permit.call)
+        return self._max_wait if time_left is None else min(self._max_wait, time_left)
 
 
-async def _try_to_take(call: ToolCall, cell: Cell, tokens: int) -> float:
-    demand = demand_of(1.0, tokens)
-    return await cell.ask(
-        call, Buckets.take, demand, lambda wait: None if wait else (Buckets.give_back, demand)
-    )
+def _too_soon(permit: Permit, wait: float) -> RateLimitError:
+    wait = kit.round_up(wait)
+    return _error(permit, wait, f"try again in {wait:g} s")
+
+
+def _error(permit: Permit, wait: float, reason: str) -> RateLimitError:
+    name = permit.call.tool_name
+    message = f"'{name}' is over its rate limit; {reason}"
+    return RateLimitError(message, tool_name=name, retry_after=wait)

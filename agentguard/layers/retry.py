@@ -2,30 +2,21 @@
 
 import logging
 import random
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from agentguard._support.consumables import Bookmarks
-from agentguard._support.redaction import describe_error
-from agentguard.core import settings
-from agentguard.core.call import WAITING, ToolCall
-from agentguard.core.callbacks import consult, require_callable_from
-from agentguard.core.events import emit
-from agentguard.core.layer import Handler
-from agentguard.core.outcomes import classify, original
-from agentguard.core.settings import Duration
-from agentguard.core.tool import Tool
-from agentguard.core.waiting import sleep
-from agentguard.failures import Effect, causes, note
+from agentguard import kit
+from agentguard.kit import RUNTIME, Bookmarks, Effect, Handler, Tool, ToolCall, settings
 
 if TYPE_CHECKING:
-    from tenacity import RetryCallState, Retrying
+    from tenacity import RetryCallState
 
 _NOT_IDEMPOTENT = (
     "agentguard did not retry '{}': it may have acted already. "
     "If it is safe to repeat, declare it idempotent=True."
 )
 _AT_MOST_ONCE = "agentguard did not retry '{}': it runs at most once, and may have acted already."
+_REMEMBERED_ERRORS = 64
 
 
 class Retry:
@@ -44,8 +35,8 @@ class Retry:
     def __init__(
         self,
         max_retries: int = 3,
-        initial_delay: Duration = 0.1,
-        max_delay: Duration = 30,
+        initial_delay: settings.Duration = 0.1,
+        max_delay: settings.Duration = 30,
         on: type[Exception] | tuple[type[Exception], ...] | Callable[[Any], Any] | None = None,
         wait: Callable[["RetryCallState"], float] | None = None,
     ) -> None:
@@ -53,115 +44,126 @@ class Retry:
         self.initial_delay = settings.seconds("initial_delay", initial_delay, zero=True)
         self.max_delay = settings.seconds("max_delay", max_delay, zero=True)
         self.wait = None if wait is None else settings.callback("wait", wait)
-        self._on: Callable[[BaseException], Any] | None = None
+        self.on: Callable[[BaseException], Any] | None = None
         if callable(on) and not isinstance(on, type):
-            self._on = settings.callback("on", on)
+            self.on = settings.callback("on", on)
         elif on is not None:
             types = settings.exception_types("on", on)
-            self._on = lambda error: isinstance(error, types)
+            self.on = lambda error: isinstance(error, types)
 
     def wrap(self, inner: Handler, tool: Tool) -> Handler:
-        require_callable_from(tool, "Retry(on=)", self._on)
+        kit.require_callable_from(tool, "Retry(on=)", self.on)
+        may_consume = tool.may_take_streams
 
         async def run(call: ToolCall) -> Any:
-            vars(call)["bookmarks"] = Bookmarks(dict(enumerate(call.args)) | call.kwargs)
+            bookmarks = Bookmarks.of(call) if may_consume else None
             try:
                 return await inner(call)
             except Exception as error:
-                if (retries := await self.take_over(inner, call, error)) is None:
+                retries = _Retries(self, call, inner, bookmarks, error)
+                if not await retries.may_follow(error):
                     raise
-            return await retries
+            # Outside the `except` block, so that their errors are not chained to the first.
+            return await retries.run()
 
         return run if self.max_retries else inner
 
-    async def take_over(
-        self, inner: Handler, call: ToolCall, error: Exception
-    ) -> Awaitable[Any] | None:
-        """Return the further attempts after this first error, or None if there may be none.
 
-        Await them outside the `except` block, so that their errors are not chained to it.
-        """
-        return self._retry(call, inner, error) if await self._may_retry(call, error) else None
+class _Retries:
+    """One call's attempts after its first."""
 
-    async def _retry(self, call: ToolCall, inner: Handler, failure: Exception) -> Any:
-        """Hand the first failure to tenacity, and make the further attempts that it asks for."""
-        for attempt in self._schedule(call):
-            state = attempt.retry_state
-            if state.attempt_number > 1:
-                await _back_off(call, failure, state.upcoming_sleep)
-                try:
-                    return await inner(call)
-                except Exception as error:
-                    if not await self._may_retry(call, error):
-                        _mark_retried(call, error)
-                        if call.stage == WAITING and error.__cause__ is None:
-                            raise error from original(failure)  # A refusal; show what led to it.
-                        raise
-                    failure = error
-            state.set_exception((type(failure), original(failure), None))
-        _mark_retried(call, failure)
-        raise failure
+    def __init__(
+        self,
+        retry: Retry,
+        call: ToolCall,
+        inner: Handler,
+        bookmarks: Bookmarks | None,
+        failure: Exception,
+    ) -> None:
+        self._retry = retry
+        self._call = call
+        self._inner = inner
+        self._bookmarks = bookmarks
+        self._failure = failure
 
-    def _schedule(self, call: ToolCall) -> "Retrying":
+    async def run(self) -> Any:
         import tenacity
 
-        jitter = tenacity.wait_random(0, self.initial_delay)
-        backoff = self.wait or tenacity.wait_exponential(self.initial_delay) + jitter
-
-        def delay(state: "RetryCallState") -> float:
-            own = backoff(state)
-            if own > self.max_delay:  # Calls that have all reached the cap still spread out.
-                own = self.max_delay * (1 if self.wait else random.uniform(0.5, 1))
-            return max(own, classify(state.outcome.exception(), call).retry_after or 0.0)
-
-        def must_stop(state: "RetryCallState") -> bool:
-            wait, time_left = state.upcoming_sleep, call.time_to_wait
-            is_too_long = wait > self.max_delay or (time_left is not None and wait >= time_left)
-            return is_too_long or state.attempt_number > self.max_retries
-
-        # We do the sleeping, in the way that suits the tool, and raise the last error ourselves.
-        return tenacity.Retrying(
-            sleep=lambda _: None, stop=must_stop, wait=delay, retry_error_callback=lambda _: None
+        retrying = tenacity.AsyncRetrying(
+            retry=self._is_worth_another,
+            wait=self._delay,
+            stop=self._must_stop,
+            before_sleep=self._announce,
+            sleep=self._sleep,
+            retry_error_callback=lambda _: None,
         )
+        async for attempt in retrying:
+            state = attempt.retry_state
+            if state.attempt_number > 1:
+                RUNTIME.tallies[self._call.tool_name].retries += 1
+                try:
+                    return await self._inner(self._call)
+                except Exception as error:
+                    self._follow_with(error)
+            state.set_exception((type(self._failure), kit.original(self._failure), None))
+        self._tell_outer_guards()
+        raise self._failure
 
-    async def _may_retry(self, call: ToolCall, error: Exception) -> bool:
-        verdict = classify(error, call)
-        tool, cause = call.tool, original(error)
-        if not verdict.can_retry or call.has_yielded or _was_retried(call, cause):
+    async def may_follow(self, error: Exception) -> bool:
+        """Whether another attempt can help after this error, and is safe."""
+        call, tool, cause = self._call, self._call.tool, kit.original(error)
+        verdict, attempt = kit.verdict_on(call, error), call.attempt
+        if not verdict.can_retry or attempt is None or attempt.has_yielded:
             return False
-        if tool.at_most_once and call.may_have_acted:
-            return _note(cause, _AT_MOST_ONCE.format(tool.name))
+        if any(link is known for known in attempt.given_up for link in kit.causes(cause)):
+            return False
+        if tool.options.get("at_most_once") and attempt.may_have_acted:
+            kit.note(cause, _AT_MOST_ONCE.format(tool.name))
+            return False
         if verdict.effect is Effect.POSSIBLE and not tool.idempotent:
-            return _note(cause, _NOT_IDEMPOTENT.format(tool.name))
-        if consumed := vars(call)["bookmarks"].rewind(call.inputs):
-            return _note(cause, f"agentguard did not retry: '{consumed}' has been read.")
-        return self._on is None or bool(await consult(call, "Retry(on=)", self._on, cause))
+            kit.note(cause, _NOT_IDEMPOTENT.format(tool.name))
+            return False
+        if self._retry.on and not await kit.consult(call, "Retry(on=)", self._retry.on, cause):
+            return False
+        return self._bookmarks is None or self._bookmarks.rewind(error)
 
+    def _follow_with(self, error: Exception) -> None:
+        attempt = self._call.attempt
+        if attempt and not attempt.started and error.__cause__ is None:
+            error.__cause__ = kit.original(self._failure)  # A refusal; show what led to it.
+        self._failure = error
 
-async def _back_off(call: ToolCall, failure: Exception, delay: float) -> None:
-    error = describe_error(original(failure))
-    emit("retrying", call, logging.INFO, attempt=call.retry + 1, delay=delay, error=error)
-    if delay:
-        await sleep(call, delay)
-    call.tool.tally.retries += 1
-    call.begin_next_attempt()
+    async def _is_worth_another(self, state: "RetryCallState") -> bool:
+        return state.attempt_number == 1 or await self.may_follow(self._failure)
 
+    def _delay(self, state: "RetryCallState") -> float:
+        import tenacity
 
-def _mark_retried(call: ToolCall, error: Exception) -> None:
-    """Tell the guards around this one, so that they do not multiply its attempts by theirs."""
-    for outer in call.outwards():
-        if outer is not call:
-            outer.already_retried = (*outer.already_retried[-63:], original(error))
+        retry, first = self._retry, self._retry.initial_delay
+        own = (retry.wait or tenacity.wait_exponential(first) + tenacity.wait_random(0, first))(
+            state
+        )
+        if own > retry.max_delay:  # Calls that have all reached the cap still spread out.
+            own = retry.max_delay * (1 if retry.wait else random.uniform(0.5, 1))
+        return max(own, kit.verdict_on(self._call, self._failure).retry_after or 0.0)
 
+    def _must_stop(self, state: "RetryCallState") -> bool:
+        wait, time_left = state.upcoming_sleep, kit.time_to_wait(self._call)
+        is_too_long = wait > self._retry.max_delay or (time_left is not None and wait >= time_left)
+        return is_too_long or state.attempt_number > self._retry.max_retries
 
-def _was_retried(call: ToolCall, error: BaseException) -> bool:
-    if not call.already_retried:
-        return False
-    if isinstance(error, BaseExceptionGroup):
-        return any(_was_retried(call, member) for member in error.exceptions)
-    return any(link is known for link in causes(error) for known in call.already_retried)
+    def _announce(self, state: "RetryCallState") -> None:
+        error = kit.describe_error(kit.original(self._failure))
+        figures = {"attempt": self._call.retry + 1, "delay": state.upcoming_sleep, "error": error}
+        kit.emit("retrying", self._call, logging.INFO, **figures)
 
+    async def _sleep(self, seconds: float) -> None:
+        if seconds:
+            await kit.sleep(self._call, float(seconds))
 
-def _note(error: BaseException, text: str) -> bool:
-    note(error, text)
-    return False
+    def _tell_outer_guards(self) -> None:
+        """So that they do not multiply these attempts by their own."""
+        for _, attempt in kit.callers_of(self._call):
+            if attempt is not None:
+                known = attempt.given_up[1 - _REMEMBERED_ERRORS :]
+                attempt.given_up = (*known, kit.original(self._failure))

@@ -1,11 +1,10 @@
 """How a call ended, in the words that spans, traces and captured calls share."""
 
-from agentguard.core import outcomes
-from agentguard.core.call import WAITING, ToolCall
+from agentguard.core import verdicts
+from agentguard.core.call import ToolCall, fallback_of
 from agentguard.core.events import Event
-from agentguard.core.outcomes import Outcome
 from agentguard.core.session import Session
-from agentguard.core.tool import TOOLS
+from agentguard.failures import Outcome
 
 SUCCEEDED = "succeeded"
 OUTCOMES = (SUCCEEDED, *(outcome.value for outcome in Outcome))
@@ -23,10 +22,10 @@ IMPLIED_EVENTS = frozenset(
 def ending_of(call: ToolCall, error: BaseException | None) -> tuple[str, str]:
     """Return the outcome, and a code for the error or for who answered in the tool's place."""
     if error is None:
-        if call.stand_in is not None:
+        if fallback_of(call) is not None:
             return SUCCEEDED, BY_FALLBACK
-        return SUCCEEDED, "" if call.stage else REUSED
-    outcome, code = outcomes.ending_of(error, call)
+        return SUCCEEDED, "" if attempts_of(call) else REUSED
+    outcome, code = verdicts.ending_of(call, error)
     return outcome.value, code
 
 
@@ -34,13 +33,17 @@ def refused_early(event: Event) -> str | None:
     """Return the tool, if this tells of a call that a toolbox or an adapter kept from any guard."""
     if event.name == "unknown_tool":
         return "(unknown)"  # A model can make up any number of names.
-    is_a_check = event.name == "call_refused" and event.call and event.call.tool not in TOOLS
-    return event.tool_name if is_a_check or event.name == "arguments_refused" else None
+    return event.tool_name if event.name == "arguments_refused" else None
 
 
 def attempts_of(call: ToolCall) -> int:
     """Return how often the tool's body began."""
-    return call.retry + (call.stage != WAITING)
+    return sum([attempt.started for attempt in call.attempts])
+
+
+def cost_of(call: ToolCall) -> int:
+    """Return what its attempts have been charged, in trillionths of a dollar."""
+    return sum([attempt.cost for attempt in call.attempts])
 
 
 def names_of(session: Session | None) -> tuple[str, str]:

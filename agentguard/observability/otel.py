@@ -1,24 +1,30 @@
 """Spans, metrics and exception events, by OpenTelemetry's conventions for generative AI."""
 
+import functools
 import json
 import types
 from collections.abc import Awaitable, Generator, Iterator
 from typing import Any, Self
 
+from agentguard._support import collector
 from agentguard._support.values import NO_VALUE
-from agentguard.core import clock, settings
+from agentguard.core import settings
+from agentguard.core.attempt import Attempt
 from agentguard.core.call import ToolCall
-from agentguard.core.events import AUDIENCE, Event
+from agentguard.core.events import Event
 from agentguard.core.layer import Handler
 from agentguard.core.origin import models_call_id
-from agentguard.core.outcomes import original
-from agentguard.core.unfinished import when_finished
+from agentguard.core.runtime import RUNTIME
+from agentguard.core.sync import original
+from agentguard.core.tool import namesake_of
 from agentguard.core.usage import to_dollars
+from agentguard.core.waiting import clean_up
 from agentguard.errors import AgentGuardError
 from agentguard.observability.endings import (
     IMPLIED_EVENTS,
     SUCCEEDED,
     attempts_of,
+    cost_of,
     ending_of,
     names_of,
     refused_early,
@@ -73,7 +79,7 @@ def instrument(
     if _current is not None:
         _current.stop()
     _current = instrumentation
-    AUDIENCE.add(**instrumentation.hooks)
+    RUNTIME.attach(**instrumentation.hooks)
     return instrumentation
 
 
@@ -112,7 +118,7 @@ class Instrumentation:
     def stop(self) -> None:
         """Report no further calls."""
         global _current
-        AUDIENCE.remove(**self.hooks)
+        RUNTIME.detach(**self.hooks)
         if _current is self:
             _current = None
 
@@ -128,7 +134,7 @@ class Instrumentation:
             borrowed.set_attributes(attributes)
         name = f"{attributes.get(_OPERATION, 'guard')} {call.tool_name}"
         span = self._spans[call] = borrowed or self._tracer.start_span(name, attributes=attributes)
-        began, failure = clock.now(), None
+        began, failure = RUNTIME.clock.now(), None
         try:
             value = await _inside(span, proceed, call)
             if self._results and (result := result_of(call, value)) is not NO_VALUE:
@@ -139,11 +145,17 @@ class Instrumentation:
             raise
         finally:
             del self._spans[call]
-            self._report_ending(call, span, failure, clock.now() - began)
-            if not borrowed:
-                span.end()
+            end = functools.partial(self._end, call, span, not borrowed, failure, began)
             failure = None  # Its traceback leads back to this frame.
-            await when_finished(call, lambda *_: self._count_cost(call))
+            await clean_up(call, end)
+
+    async def _end(
+        self, call: ToolCall, span: trace.Span, is_ours: bool, error: Any, began: float
+    ) -> None:
+        self._report_ending(call, span, error, RUNTIME.clock.now() - began)
+        if is_ours:
+            span.end()
+        await (call.attempt or Attempt()).when_finished(lambda *_: self._count_cost(call))
 
     def _attributes(self, call: ToolCall) -> dict[str, Any]:
         tenant, session = names_of(call.session)
@@ -153,7 +165,7 @@ class Instrumentation:
             "gen_ai.conversation.id": "" if session.startswith("~") else session,
         }
         if not call.tool.price.is_model_call:
-            description = (call.tool.named.__doc__ or "").strip().partition("\n")[0]
+            description = (namesake_of(call.tool.function).__doc__ or "").strip().partition("\n")[0]
             attributes |= {
                 _OPERATION: "execute_tool",
                 _TOOL_NAME: call.tool_name,
@@ -187,7 +199,7 @@ class Instrumentation:
             )
         figures = {
             "agentguard.attempts": attempts_of(call),
-            "agentguard.cost": to_dollars(call.cost),
+            "agentguard.cost": to_dollars(cost_of(call)),
         }
         span.set_attributes({**ending, **figures})
         self._calls.add(1, labels | ending)
@@ -196,8 +208,8 @@ class Instrumentation:
             self._duration.record(elapsed, labels, trace.set_span_in_context(span))
 
     async def _count_cost(self, call: ToolCall) -> None:
-        if call.cost:
-            self._cost.add(to_dollars(call.cost), {_TOOL_NAME: call.tool_name})
+        if cost := cost_of(call):
+            self._cost.add(to_dollars(cost), {_TOOL_NAME: call.tool_name})
 
     def _hear(self, event: Event) -> None:
         if tool := refused_early(event):
@@ -238,6 +250,9 @@ def _inside(span: trace.Span, proceed: Handler, call: ToolCall) -> Generator[Any
         try:
             resume, message = steps.send, (yield signal)
         except BaseException as error:
+            if collector.is_closing_us():  # Which may set no context variable.
+                steps.close()
+                raise
             resume, message = steps.throw, error
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from agentguard._support.redaction import REDACTED, SECRET_NAME, redact_secrets
 from agentguard._support.values import NO_VALUE
-from agentguard.core.call import ToolCall
+from agentguard.core.call import ToolCall, fallback_of
 
 OMITTED = "[omitted]"
 """Stands for what is past the size limit, or is not data."""
@@ -56,7 +56,10 @@ def arguments_of(call: ToolCall) -> dict[str, Any]:
 
 def result_of(call: ToolCall, value: Any) -> Any:
     """Return the result, which for a stream is its last item, or `NO_VALUE` if there is none."""
-    return (call.stand_in or call).answer if call.tool.is_stream else value
+    if not call.tool.is_stream:
+        return value
+    attempts = (fallback_of(call) or call).attempts
+    return attempts[-1].answer if attempts else NO_VALUE
 
 
 def snapshot(value: Any) -> tuple[Any, int]:

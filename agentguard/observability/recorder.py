@@ -3,23 +3,26 @@
 import errno
 import os
 import sqlite3
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from agentguard._support import collector
 from agentguard._support.entries import current_session
 from agentguard._support.ids import unique_id
 from agentguard._support.redaction import describe_error, redact_line
 from agentguard._support.values import NO_VALUE
-from agentguard.core import clock, settings
+from agentguard.core import settings
 from agentguard.core.call import ToolCall
-from agentguard.core.drivers import run_sync
-from agentguard.core.events import AUDIENCE, Event
+from agentguard.core.events import Event
 from agentguard.core.layer import Handler
-from agentguard.core.outcomes import original
+from agentguard.core.runtime import RUNTIME
+from agentguard.core.sync import original
 from agentguard.errors import ConfigurationError
 from agentguard.observability.endings import (
     IMPLIED_EVENTS,
     attempts_of,
+    cost_of,
     ending_of,
     names_of,
     refused_early,
@@ -89,19 +92,19 @@ class Recorder:
 
     def attach(self) -> None:
         self._writer.is_in_use = True
-        AUDIENCE.add(**self._hooks)
+        RUNTIME.attach(**self._hooks)
 
     def detach(self) -> None:
-        AUDIENCE.remove(**self._hooks)
+        RUNTIME.detach(**self._hooks)
         self._writer.is_in_use = False
 
     async def _watch(self, call: ToolCall, proceed: Handler) -> Any:
         arguments = snapshot(arguments_of(call)) if self.arguments else None
-        time, began = clock.wall(), clock.now()
+        time, began = RUNTIME.clock.wall(), RUNTIME.clock.now()
         try:
             value = await proceed(call)
         except BaseException as error:
-            self._record(call, time, began, error, arguments, None)
+            collector.safely(partial(self._record, call, time, began, error, arguments, None))
             raise
         result = result_of(call, value) if self.results else NO_VALUE
         self._record(
@@ -120,9 +123,11 @@ class Recorder:
     ) -> None:
         outcome, code = ending_of(call, error)
         tenant, session = names_of(call.session)
+        attempts = call.attempts
+        unfinished = attempts[-1].unfinished if attempts else None
         row = (
             int(time * 1e6),
-            int((clock.now() - began) * 1e6),
+            int((RUNTIME.clock.now() - began) * 1e6),
             call.call_id,
             "" if call.parent is None else call.parent.call_id,
             tenant,
@@ -131,14 +136,14 @@ class Recorder:
             outcome,
             code,
             attempts_of(call),
-            call.cost,
-            1 if call.retry or call.unfinished else 0,
+            cost_of(call),
+            1 if len(attempts) > 1 or unfinished else 0,
             "" if error is None else describe_error(original(error)),
             arguments,
             result,
         )
         self._writer.put(self._writer.calls, row, size_of(row) if arguments or result else 0)
-        if call.unfinished is not None:
+        if unfinished is not None:
             self._follow_cost(call)
 
     def _hear(self, event: Event) -> None:
@@ -167,10 +172,10 @@ class Recorder:
         """An open stream or an abandoned thread settles its cost after the call has returned."""
 
         async def settled(*_: object) -> None:
-            self._writer.put(self._writer.costs, (call.call_id, call.cost))
+            self._writer.put(self._writer.costs, (call.call_id, cost_of(call)))
 
-        if call.unfinished is not None:
-            run_sync(call.unfinished.then(settled))
+        if (attempt := call.attempt) and attempt.unfinished is not None:
+            attempt.unfinished.add(settled)
 
 
 def _is_out_of_room(error: Exception) -> bool:

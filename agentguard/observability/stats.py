@@ -6,14 +6,15 @@ from typing import Any
 from agentguard._support.locking import LOCK
 from agentguard.algorithms.circuit import Circuit
 from agentguard.algorithms.ledger import RESOURCES, UNLIMITED, Ledger
-from agentguard.core.tool import TALLIES, TOOLS, Tally, Tool
+from agentguard.core.runtime import RUNTIME, Tally
+from agentguard.core.tool import Tool
 from agentguard.core.usage import to_dollars
 from agentguard.errors import StoreUnavailableError
+from agentguard.kit import StatefulLayer
 from agentguard.layers.budget import Budget
-from agentguard.layers.circuit_breaker import CircuitBreaker, CircuitState
+from agentguard.layers.circuit_breaker import CircuitState
 from agentguard.stores.base import Cell
-from agentguard.stores.placement import LAYERS, StatefulLayer
-from agentguard.stores.registry import STORES
+from agentguard.stores.opening import expected_store
 
 UNKNOWN = "unknown"
 MAX_SHARES = 1000
@@ -30,17 +31,15 @@ def stats() -> dict[str, Any]:
     share. Circuits and budgets are read from their store; if it is down they are `"unknown"`.
     """
     with LOCK:
-        alive = {tool.name for tool in TOOLS}
-        tools = {
-            name: _totals(tally)
-            for name, tally in tuple(TALLIES.items())
-            if tally.calls or name in alive
-        }
-        layers = {
-            layer: [(placed.tool, placed.per_tool) for placed in layer.placements]
-            for layer in LAYERS
-            if isinstance(layer, Budget | CircuitBreaker)
-        }
+        alive = [chain.tool for chain in RUNTIME.chains]
+        tallies = {tool.name: Tally() for tool in alive}
+        tallies |= {name: tally for name, tally in RUNTIME.tallies.copy().items() if tally.calls}
+        tools = {name: _totals(tally) for name, tally in tallies.items()}
+        in_use = {tool.options.get("circuit_breaker") for tool in alive}
+        in_use.update(RUNTIME.shared_budgets, *(tool.options.get("budget") or () for tool in alive))
+    layers = {
+        layer: [(scope.tool, scope.per_tool) for scope in layer.scopes] for layer in in_use if layer
+    }
     reader = _Reader()
     of_sessions = []
     for layer, owners in layers.items():
@@ -103,7 +102,7 @@ class _Reader:
     def _read(
         self, layer: StatefulLayer, tool: Tool | None, per_tool: bool, read: Callable[..., Any]
     ) -> list[Any] | None:
-        store = layer.store(STORES.expected())
+        store = layer.store(expected_store())
         if store.id in self._down:
             return None
         try:

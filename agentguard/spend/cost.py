@@ -8,13 +8,13 @@ import cachetools
 from agentguard._support.locking import LOCK
 from agentguard._support.values import NO_VALUE
 from agentguard.core import settings
-from agentguard.core.call import ToolCall
+from agentguard.core.call import ToolCall, attempt_of
 from agentguard.core.callbacks import consult
 from agentguard.core.layer import Handler
-from agentguard.core.outcomes import classify
 from agentguard.core.pricing import Price, Quote
 from agentguard.core.tool import Tool
 from agentguard.core.usage import Amounts
+from agentguard.core.verdicts import verdict_on
 from agentguard.errors import ConfigurationError
 from agentguard.failures import Effect
 from agentguard.spend import requests, streams
@@ -28,7 +28,7 @@ _ASSUMED_OUTPUT_TOKENS = 4_096  # For a request with no cap, which no limit lets
 _REMEMBERED_RESPONSES = 10_000
 
 
-class _Attempt(NamedTuple):
+class _Terms(NamedTuple):
     """What settling needs from the time of the quote."""
 
     tariff: Tariff
@@ -103,17 +103,16 @@ class LLMCost(Price):
         cap = request.max_output_tokens
         tokens = TokenUsage(sent, _ASSUMED_OUTPUT_TOKENS if cap is None else cap)
         service = service_of(arguments)
-        vars(call)[_ATTEMPT] = _Attempt(tariff, service, Meter())
         cost = max(map(tariff.charge, _dearest_ways(tokens, survey, arguments)))
         advice = "" if cap is not None else _ask_for_a_cap(call, arguments)
-        return Quote(_amounts(cost, tokens), advice)
+        return Quote(_amounts(cost, tokens), advice, _Terms(tariff, service, Meter()))
 
     async def actual_use(
-        self, call: ToolCall, value: Any, error: BaseException | None
+        self, call: ToolCall, quote: Quote, value: Any, error: BaseException | None
     ) -> Amounts | None:
-        tariff, service, meter = _attempt_of(call)
+        tariff, service, meter = quote.terms
         is_unanswered = error is not None and not meter.has_begun and value is NO_VALUE
-        if is_unanswered and error and classify(error, call).effect <= Effect.TURNED_AWAY:
+        if is_unanswered and error and verdict_on(call, error).effect <= Effect.TURNED_AWAY:
             return Amounts(requests=1)
         if self._usage is not None:
             used = None if value is NO_VALUE else await self._ask_usage(call, value, error)
@@ -186,7 +185,7 @@ class _Follow:
 
         async def run_item(call: ToolCall) -> Any:
             item = await inner(call)
-            _attempt_of(call).meter.see(item)
+            _meter_of(call).see(item)
             return item
 
         async def run(call: ToolCall) -> Any:
@@ -196,17 +195,14 @@ class _Follow:
                 value = await inner(call)
             finally:
                 call.kwargs = given
-            return streams.follow(call, value, _attempt_of(call).meter, hides_usage=bool(asking))
+            return streams.follow(call, value, _meter_of(call), hides_usage=bool(asking))
 
         return run_item if tool.is_stream else run
 
 
-_ATTEMPT = "model_attempt"
-
-
-def _attempt_of(call: ToolCall) -> _Attempt:
-    attempt: _Attempt = vars(call)[_ATTEMPT]
-    return attempt
+def _meter_of(call: ToolCall) -> Meter:
+    terms: _Terms = attempt_of(call).bill.quote.terms
+    return terms.meter
 
 
 def _dearest_ways(

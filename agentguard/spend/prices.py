@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from agentguard.core import clock, settings
+from agentguard.core import settings
+from agentguard.core.runtime import RUNTIME
 from agentguard.core.usage import to_picos
 from agentguard.errors import ConfigurationError
 from agentguard.spend.figures import Consumption
@@ -152,7 +153,7 @@ class _ListedRates(NamedTuple):
 
 def _look_up(model: str, provider: str | None) -> _ListedRates | None:
     # A program may update genai-prices' list while it runs, so an answer is kept for a minute.
-    return _search(model, provider, clock.now() // 60)
+    return _search(model, provider, RUNTIME.clock.now() // 60)
 
 
 @functools.lru_cache(256)

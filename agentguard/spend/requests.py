@@ -5,7 +5,6 @@ import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from agentguard.arguments import OutputValidators
 from agentguard.core.call import ToolCall
 from agentguard.core.tool import Tool
 from agentguard.errors import ConfigurationError
@@ -80,10 +79,9 @@ def require_checkable(call: ToolCall, arguments: Mapping[str, Any]) -> None:
     tool = call.tool
     if tool.is_stream or arguments.get("stream") is not True:
         return
-    is_validated = any(isinstance(check, OutputValidators) for check in tool.result_checks)
-    if tool.at_most_once or is_validated:
+    for keyword in filter(tool.options.get, ("at_most_once", "output_validators")):
         raise ConfigurationError(
-            f"'{tool.name}' has {'at_most_once' if tool.at_most_once else 'output_validators'}, "
+            f"'{tool.name}' has {keyword}, "
             "which needs the whole response, so it cannot be called with stream=True"
         )
 

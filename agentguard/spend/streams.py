@@ -1,19 +1,20 @@
 """Keeps an attempt open for as long as the SDK's stream that it returned is."""
 
 import contextlib
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Awaitable, Callable
 from typing import Any, Self
 
+from agentguard._support import collector
 from agentguard._support.frameworks import lineage
 from agentguard._support.values import NO_VALUE
-from agentguard.core.body import body_handler, note_raised
-from agentguard.core.call import STARTED, ToolCall, new_call
-from agentguard.core.drivers import run_sync
-from agentguard.core.events import report_error
-from agentguard.core.tool import Tool
-from agentguard.core.unfinished import Unfinished
+from agentguard.core.attempt import Unfinished
+from agentguard.core.call import ToolCall, attempt_of
+from agentguard.core.layer import Handler
+from agentguard.core.reports import report_error
+from agentguard.core.timeouts import continuation_of, in_time
+from agentguard.core.verdicts import note_raised
+from agentguard.core.waiting import run_off_loop
 from agentguard.errors import ToolTimeoutError
-from agentguard.layers.timeout import Timeout
 from agentguard.spend.responses import Meter, is_only_usage
 
 _SYNC = frozenset({"openai.Stream", "anthropic.Stream"})
@@ -22,7 +23,7 @@ _END: Any = object()
 
 
 def follow(call: ToolCall, value: Any, meter: Meter, *, hides_usage: bool) -> Any:
-    """Return `value`, or a stand-in for it if it is an open stream."""
+    """Return `value`, or a proxy for it if it is an open stream."""
     names = lineage(value.__class__)
     if names & _SYNC:
         return _SyncStream(_Reading(call, value, meter, hides_usage, is_async=False))
@@ -48,15 +49,15 @@ class _Reading:
         self._is_async = is_async
         self._last = NO_VALUE
         self._is_over = self._timed_out = False
-        self._unfinished = call.unfinished = Unfinished()
-        # The wait for an event is a call of its own, so that it has a timeout of its own.
-        reader = Tool(_next_async if is_async else _next_sync, call.tool_name, like=call.tool)
-        self._fetch = body_handler(reader)
-        if call.tool.attempt_limit:
-            self._fetch = Timeout(call.tool.attempt_limit).wrap(self._fetch, reader)
-        self._wait = wait = new_call(reader, (stream,), {})
-        wait.parent, wait.stage = None, STARTED
-        wait.deadline, wait.deadline_at = call.deadline, call.deadline_at
+        self._attempt = attempt_of(call)
+        self._unfinished = self._attempt.unfinished = Unfinished()
+        self._wait = continuation_of(call)
+        self._fetch: Handler = self._next
+        if limit := call.tool.time_limit:
+            self._fetch = in_time(self._next, limit, is_async=is_async)
+
+    async def _next(self, call: ToolCall) -> Any:
+        return await anext(self.stream, _END) if self._is_async else next(self.stream, _END)
 
     async def next_event(self) -> Any:
         """Return the next event for the caller, or `_END`."""
@@ -87,14 +88,20 @@ class _Reading:
         finally:
             await self._finish(NO_VALUE)
 
+    def blocking(self, work: Callable[[], Awaitable[Any]]) -> Any:
+        return run_off_loop(self._call, work)
+
     def abandon(self) -> None:
-        self._is_async = False
+        if not self._is_over:
+            collector.put_off(self._drop) if collector.is_running() else self._drop()
+
+    def _drop(self) -> None:
         with contextlib.suppress(Exception):  # There is no caller left to raise it to.
-            run_sync(self._finish(NO_VALUE))
+            self.blocking(lambda: self._finish(NO_VALUE))
 
     async def _fail(self, error: BaseException) -> None:
         if not self._is_over:
-            note_raised(self._call, error)
+            note_raised(self._call, self._attempt, error)
             report_error(self._call, error)
         try:
             await self._finish(NO_VALUE, error)
@@ -106,19 +113,10 @@ class _Reading:
     async def _finish(self, value: Any, error: BaseException | None = None) -> None:
         if not self._is_over:
             self._is_over = True
-            self._call.detached = not self._is_async
             await self._unfinished.finish(value, error)
 
 
-def _next_sync(stream: Iterator[Any]) -> Any:
-    return next(stream, _END)
-
-
-async def _next_async(stream: AsyncIterator[Any]) -> Any:
-    return await anext(stream, _END)
-
-
-class _StandIn:
+class _Proxy:
     """Passes for the SDK's stream, with `isinstance` too."""
 
     def __init__(self, reading: _Reading) -> None:
@@ -141,12 +139,12 @@ class _StandIn:
         self._reading.abandon()
 
 
-class _SyncStream(_StandIn):
+class _SyncStream(_Proxy):
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
-        if (event := run_sync(self._reading.next_event())) is _END:
+        if (event := self._reading.blocking(self._reading.next_event)) is _END:
             raise StopIteration
         return event
 
@@ -157,10 +155,10 @@ class _SyncStream(_StandIn):
         self.close()
 
     def close(self) -> None:
-        run_sync(self._reading.close())
+        self._reading.blocking(self._reading.close)
 
 
-class _AsyncStream(_StandIn):
+class _AsyncStream(_Proxy):
     def __aiter__(self) -> Self:
         return self
 

@@ -1,83 +1,117 @@
-"""What a store offers: atomic operations on the states of machines. It knows no policy."""
+"""What a store offers: operations on the states of machines, applied together or not at all."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar
+import copy
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias, cast
 
 from agentguard._support.copies import private_copy
 from agentguard._support.values import NO_VALUE
-from agentguard.algorithms.machine import FOREVER, Machine
+from agentguard.algorithms.machine import FOREVER, Machine, Operation, Reply
+from agentguard.algorithms.steps import ADMIT, APPLY, Replies
 from agentguard.core.call import ToolCall
 from agentguard.core.tool import Tool
 
-Reply = TypeVar("Reply")
-Operation: TypeAlias = Callable[[Any, float, Any, Any], Reply]
-Undo: TypeAlias = Callable[[Reply], tuple[Operation[Any], Any] | None]
-"""Given a reply that its caller never saw, returns the operation and argument that take it back."""
+Receipt: TypeAlias = tuple[float, Replies, bool]
+"""When the steps ran, in UTC; their replies; and whether local state answered, in an outage."""
 
 
 class Cell:
-    """One machine's state in one store, with the rules to run it by.
+    """One machine's state in one store, with the rules to run it by."""
 
-    These methods suit a store that answers at once. One that does I/O overrides them all.
-
-    Attributes:
-        id: Tells this state from every other in the process.
-        local: The state itself, if it may be read without asking the store.
-    """
-
-    local: Any = None
+    __slots__ = ("key", "machine", "rules", "store")
 
     def __init__(self, store: "Store", machine: type[Machine], key: str, rules: Any) -> None:
         self.store = store
         self.machine = machine
         self.key = key
         self.rules = rules
-        self.id = store.id + key
+
+    @property
+    def id(self) -> str:
+        """Tells this state from every other in the process."""
+        return self.store.id + self.key
+
+    def with_rules(self, rules: Any) -> "Cell":
+        """Return a handle on the same state, to run it by other rules."""
+        twin = copy.copy(self)
+        twin.rules = rules
+        return twin
 
     def apply(self, operation: Operation[Reply], argument: Any = None) -> Reply:
         """Run the operation, blocking until it is done."""
-        raise NotImplementedError
+        return cast(Reply, _only(self._batch(operation, argument).run(APPLY)[1]))
 
-    def at_once(self, operation: Operation[Reply], argument: Any = None) -> Reply | None:
-        """Run the operation if that takes no I/O. Otherwise do nothing, and return None."""
-        return self.apply(operation, argument)
-
-    async def ask(
-        self,
-        call: ToolCall,
-        operation: Operation[Reply],
-        argument: Any,
-        undo: Undo[Reply] | None = None,
-    ) -> Reply:
-        """Run an operation that decides whether the call may go on.
-
-        If the caller is cancelled or gives up, and the operation ran all the same, `undo` applies.
+    async def ask(self, call: ToolCall, operation: Operation[Reply], argument: Any = None) -> Reply:
+        """Run the operation for a call, within its time, and without blocking an event loop.
 
         Raises:
-            StoreUnavailableError: The store did not answer, and this machine cannot do without it.
+            StoreUnavailableError: The store did not answer.
         """
-        return self.apply(operation, argument)
+        return cast(Reply, _only((await self._batch(operation, argument).ask(call, APPLY))[1]))
+
+    async def take(self, call: ToolCall, operation: Operation[Reply], argument: Any) -> Reply:
+        """Like `ask`, for an admission. If the caller never sees the reply, it is taken back."""
+        return cast(Reply, _only((await self._batch(operation, argument).ask(call, ADMIT))[1]))
 
     async def tell(
-        self, call: ToolCall, operation: Operation[Reply], argument: Any
+        self, call: ToolCall, operation: Operation[Reply], argument: Any = None
     ) -> Reply | None:
-        """Run an operation that records an ending. It survives cancellation, and never fails.
+        """Record an ending. It survives cancellation and outages, and then returns None."""
+        return cast(Reply | None, _only(await self._batch(operation, argument).tell(call)))
 
-        If the store does not answer, this returns None and the store goes on trying.
-        """
-        return self.apply(operation, argument)
+    def post(self, operation: Operation[Any], argument: Any = None) -> None:
+        """Like `tell`, but return at once."""
+        self._batch(operation, argument).post()
 
-    def keep_renewing(self, operation: Operation[Any], argument: Any) -> Callable[[], None]:
-        """Run the operation often enough to keep a lease. Return a function that stops it."""
-        return _do_nothing
+    def keep_renewing(self, owner: object, operation: Operation[Any], argument: Any) -> None:
+        """Run the operation often enough to keep a lease, until `store.stop_renewing(owner)`."""
+        if self.store.is_shared:
+            self.store.keep_renewing(owner, self._batch(operation, argument))
+
+    def _batch(self, operation: Operation[Any], argument: Any) -> "Batch":
+        return self.store.batch([Step(self, operation, argument)])
+
+
+class Step(NamedTuple):
+    """One operation. One that is not binding takes nothing if it refuses, but stops no other."""
+
+    cell: Cell
+    operation: Operation[Any]
+    argument: Any = None
+    is_binding: bool = True
+
+
+class Batch:
+    """Steps that their store applies as one. It may be used many times.
+
+    These methods suit a store that answers at once. Modes are those of `algorithms.steps`.
+    """
+
+    __slots__ = ()
+
+    def run(self, mode: str = ADMIT) -> Receipt:
+        """Apply the steps, blocking until that is done."""
+        raise NotImplementedError
+
+    async def ask(self, call: ToolCall, mode: str = ADMIT) -> Receipt:
+        """Apply the steps for a call. An admission that the call never hears of is taken back."""
+        return self.run(mode)
+
+    async def tell(self, call: ToolCall, *, locally: bool = False) -> Replies:
+        """Record an ending. With `locally`, it belongs to an admission that local state gave."""
+        return self.run(APPLY)[1]
+
+    def post(self, *, locally: bool = False) -> None:
+        """Like `tell`, but return at once."""
+        self.run(APPLY)
 
 
 class Store:
-    """A place for state.
+    """A place for state. It knows no policy.
 
     Attributes:
         id: Tells this store from every other in the process.
-        is_shared: Whether other processes see it.
+        is_shared: Whether other processes see it. If not, it shares one lock with all such stores.
         lease: Seconds after which a holder that has not renewed its permit is taken for dead.
         poll: Seconds between a waiter's looks, if other processes can free what it waits for.
     """
@@ -88,16 +122,25 @@ class Store:
     poll: float | None = None
 
     def cell(self, machine: type[Machine], key: str, rules: Any, *, pinned: bool = False) -> Cell:
-        """Return a handle on a state. A `pinned` one is meant to be kept and used often."""
+        """Return a handle on a state. In memory, a `pinned` one lasts as long as the store."""
         raise NotImplementedError
 
-    def group(self, cells: Sequence[Cell]) -> Cell:
-        """Return a handle whose operations get every cell's `(state, rules)`, atomically."""
+    def batch(self, steps: Sequence[Step]) -> Batch:
         raise NotImplementedError
+
+    def batch_key(self, cell: Cell) -> str:
+        """Return what the cells that can go in one batch with this one have in common."""
+        return ""
 
     def keys(self, prefix: str) -> list[str]:
         """Return the keys that start with `prefix`."""
         raise NotImplementedError
+
+    def keep_renewing(self, owner: object, batch: Batch) -> None:
+        """Apply the batch several times in each lease."""
+
+    def stop_renewing(self, owner: object) -> None:
+        """Let the owner's lease run out, if it has one."""
 
     def pack(self, tool: Tool | None, result: Any) -> Any:
         """Return a tool's result in the form to store, or None if it cannot be stored."""
@@ -112,5 +155,19 @@ class Store:
         return packed[0] if result is NO_VALUE else result
 
 
-def _do_nothing() -> None:
-    pass
+def undoing(steps: Sequence[Step], receipt: Receipt) -> list[Step]:
+    """Return the steps that take an admission back. One that was refused has taken nothing."""
+    at, replies, _ = receipt
+    undone = []
+    for place, (cell, _, argument, is_binding) in enumerate(steps):
+        reply = replies.get(place) if replies else None
+        if reply is not None and cell.machine.refuses(reply):
+            if is_binding:
+                return []
+        elif opposite := cell.machine.undoing(argument, reply, at):
+            undone.append(Step(cell, *opposite))
+    return undone
+
+
+def _only(replies: Replies) -> Any:
+    return replies[0] if replies else None

@@ -1,11 +1,11 @@
-"""One operation on its way to a shared store, and the two ways to wait for it."""
+"""One request on its way to a shared store, and the two ways to wait for it."""
 
 import contextlib
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from agentguard._support.values import NO_VALUE
+from agentguard.stores.base import Receipt
 
 
 class Outage(Exception):
@@ -13,26 +13,33 @@ class Outage(Exception):
 
 
 class Command:
-    """An operation that its caller and the courier both hold.
+    """A request that its caller and the batcher both hold.
 
-    Each side sets its own field and then reads the other's, so neither needs a lock, which the
-    garbage collector could ask for again while it closes a stream.
+    Each side sets its own field and then reads the other's, so neither needs a lock.
 
     Attributes:
-        request: The operation, as the transport prepared it.
+        request: The steps, as the transport prepared it.
         must_arrive: Whether it is sent even after its caller has stopped waiting.
-        reply: The store's answer, or `NO_VALUE`.
+        receipt: The store's answer, once it has come.
         error: Why there is no answer so far.
     """
 
-    __slots__ = ("_take_back", "error", "is_abandoned", "must_arrive", "reply", "request", "waiter")
+    __slots__ = (
+        "_take_back",
+        "error",
+        "is_abandoned",
+        "must_arrive",
+        "receipt",
+        "request",
+        "waiter",
+    )
 
     def __init__(
         self, request: Any, must_arrive: bool, take_back: Callable[[Any], None] | None = None
     ) -> None:
         self.request = request
         self.must_arrive = must_arrive
-        self.reply: Any = NO_VALUE
+        self.receipt: Receipt | None = None
         self.error: Exception | None = None
         self.is_abandoned = False
         self.waiter: ThreadWaiter | TaskWaiter | None = None
@@ -40,7 +47,7 @@ class Command:
 
     @property
     def is_settled(self) -> bool:
-        return self.reply is not NO_VALUE or self.error is not None
+        return self.receipt is not None or self.error is not None
 
     @property
     def is_wanted(self) -> bool:
@@ -51,19 +58,19 @@ class Command:
         if isinstance(outcome, Exception):
             self.error, self.must_arrive = outcome, False
         else:
-            self.reply = outcome
+            self.receipt = outcome
             if self.is_abandoned:
                 self._undo()
 
     def abandon(self) -> None:
         """Say that the caller will never act on the reply, so that its effect is taken back."""
         self.is_abandoned = True
-        if self.reply is not NO_VALUE:
+        if self.receipt is not None:
             self._undo()
 
     def _undo(self) -> None:
         with contextlib.suppress(IndexError):  # Both sides may get here, and only one can pop.
-            self._take_back.pop()(self.reply)
+            self._take_back.pop()(self.receipt)
 
 
 class ThreadWaiter:
@@ -91,14 +98,6 @@ class TaskWaiter:
         finally:
             timer.cancel()
         self._woken = self.loop.create_future()
-
-    async def wait_until_readable(self, descriptor: int, seconds: float) -> None:
-        """Like `wait`, but also return once there is something to read."""
-        self.loop.add_reader(descriptor, self.wake)
-        try:
-            await self.wait(seconds)
-        finally:
-            self.loop.remove_reader(descriptor)
 
     def wake(self) -> None:
         if not self._woken.done():

@@ -1,17 +1,39 @@
 """State in this process's memory. Every decision is made under the one lock."""
 
+import collections
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
+from agentguard._support import collector
 from agentguard._support.ids import unique_id
 from agentguard._support.locking import LOCK, acquire_in_turn, after_fork, release, try_acquire
-from agentguard.algorithms.machine import FOREVER, Machine
-from agentguard.core import clock
-from agentguard.stores.base import Cell, Operation, Reply, Store
+from agentguard.algorithms.machine import Machine, Operation, Reply
+from agentguard.algorithms.steps import ADMIT, BoundStep, apply_steps
+from agentguard.core.runtime import RUNTIME
+from agentguard.stores.base import Batch, Cell, Receipt, Step, Store
 
-_FIRST_SWEEP = 256
+_SWEPT_AT_A_TIME = 3
 _stores_with_leases: "weakref.WeakSet[MemoryStore]" = weakref.WeakSet()
+
+
+class _Record:
+    """A state, and what is needed to tell when it may be forgotten."""
+
+    __slots__ = ("is_forgotten", "is_pinned", "key", "rules", "state", "used_at")
+
+    def __init__(self, key: str, state: Machine, rules: Any, is_pinned: bool) -> None:
+        self.key = key
+        self.state = state
+        self.rules = rules
+        self.is_pinned = is_pinned
+        self.is_forgotten = False
+        self.used_at = 0.0
+
+    def has_expired(self) -> bool:
+        clock, state = RUNTIME.clock, self.state
+        now = clock.wall() if state.on_calendar else clock.now()
+        return not self.is_pinned and state.keep_until(self.used_at, self.rules) <= now
 
 
 class MemoryStore(Store):
@@ -19,120 +41,110 @@ class MemoryStore(Store):
 
     def __init__(self) -> None:
         self.id = f"{unique_id()}:"
-        self._states: dict[str, Machine] = {}
-        self._keep_until: dict[str, float] = {}
-        """For each state that is not pinned."""
-        self._sweep_at = _FIRST_SWEEP
+        self._records: dict[str, _Record] = {}
+        self._to_sweep: collections.deque[_Record] | None = None
 
     def cell(self, machine: type[Machine], key: str, rules: Any, *, pinned: bool = False) -> Cell:
-        cell = _KeyedCell(self, machine, key, rules)
-        if not pinned:
-            return cell
-        with LOCK:
-            state = self._state(cell)
-            self._keep_until.pop(key, None)
-        return _PinnedCell(cell, state, rules)
+        cell = _MemoryCell(self, machine, key, rules)
+        cell.is_pinned = pinned
+        return cell
 
-    def group(self, cells: Sequence[Cell]) -> Cell:
-        """The cells may be of any memory stores, since all of them share the lock."""
-        if any(cell.local is None for cell in cells):
-            return _KeyedGroup(cells)
-        return _PinnedCell(cells[0], [(cell.local, cell.rules) for cell in cells], None)
+    def batch(self, steps: Sequence[Step]) -> Batch:
+        """The cells may be of any memory stores."""
+        return _MemoryBatch(steps)
 
     def keys(self, prefix: str) -> list[str]:
         with LOCK:
-            return [key for key in tuple(self._states) if key.startswith(prefix)]
+            records = self._records.copy()
+        return [key for key, record in records.items() if key.startswith(prefix)]
 
-    def _state(self, cell: Cell) -> Machine:
-        state = self._states.get(cell.key)
-        if state is None:
-            if len(self._states) >= self._sweep_at:
-                self._sweep()
-            state = self._states[cell.key] = cell.machine()
-            self._keep_until[cell.key] = FOREVER
+    def _record(self, cell: "_MemoryCell") -> _Record:
+        record = self._records.get(cell.key)
+        if record is None:
+            record = _Record(cell.key, cell.machine(), cell.rules, cell.is_pinned)
+            self._records[cell.key] = record
             if cell.machine.drop_holders is not Machine.drop_holders:
                 _stores_with_leases.add(self)
-        return state
-
-    def _touch(self, cell: Cell, state: Machine, now: float) -> None:
-        if cell.key in self._keep_until:
-            keep_until = state.keep_until(now, cell.rules)
-            if keep_until > now:
-                self._keep_until[cell.key] = keep_until
-            else:
-                del self._states[cell.key], self._keep_until[cell.key]
+            if not cell.is_pinned:
+                self._to_sweep = self._to_sweep or collections.deque()
+                self._to_sweep.append(record)
+        elif cell.is_pinned:
+            record.is_pinned = True
+        return record
 
     def _sweep(self) -> None:
-        """Runs whenever the number of states has doubled, so its cost for each stays constant."""
-        now = {False: clock.now(), True: clock.wall()}
-        for key, keep_until in tuple(self._keep_until.items()):
-            if (state := self._states.get(key)) and keep_until <= now[state.on_calendar]:
-                del self._states[key], self._keep_until[key]
-        self._sweep_at = max(_FIRST_SWEEP, 2 * len(self._states))
+        """Each new state has a few old ones looked at, so no caller waits for a long sweep."""
+        queue = self._to_sweep
+        for _ in range(min(_SWEPT_AT_A_TIME, len(queue or ()))):
+            assert queue is not None
+            if (record := queue.popleft()).has_expired():
+                record.is_forgotten = True
+                del self._records[record.key]
+            elif not record.is_pinned:
+                queue.append(record)
 
 
-class _PinnedCell(Cell):
-    """Holds its state, which is never swept."""
-
-    def __init__(self, like: Cell, state: Any, rules: Any) -> None:
-        super().__init__(like.store, like.machine, like.key, rules)
-        self.local = state
-        self._on_calendar = like.machine.on_calendar
+class _MemoryCell(Cell):
+    __slots__ = ("is_pinned",)
+    store: MemoryStore
+    is_pinned: bool
 
     def apply(self, operation: Operation[Reply], argument: Any = None) -> Reply:
+        collector.catch_up()
+        return super().apply(operation, argument)
+
+
+class _MemoryBatch(Batch):
+    """Holds on to its states, and looks them up again only if one has been forgotten."""
+
+    __slots__ = ("_bound", "_expiring", "_needs_utc", "_steps")
+
+    def __init__(self, steps: Sequence[Any]) -> None:
+        self._steps = steps
+        self._bound: list[BoundStep] | None = None
+        self._expiring: list[_Record] = []
+        self._needs_utc = True
+
+    def run(self, mode: str = ADMIT) -> Receipt:
+        clock = RUNTIME.clock
         try:
             if not try_acquire():
                 acquire_in_turn()
-            now = clock.wall() if self._on_calendar else clock.now()
-            return operation(self.local, now, self.rules, argument)
+            now = clock.now()
+            utc = clock.wall() if self._needs_utc else now
+            steps = self._bound
+            for record in self._expiring:
+                if record.is_forgotten:
+                    steps = None
+                record.used_at = utc if record.state.on_calendar else now
+            return utc, apply_steps(steps or self._bind(now, utc), now, utc, mode), False
         finally:
-            release()
+            try:  # noqa: SIM105 - suppress() costs as much as the whole decision.
+                release()
+            except RuntimeError:  # An interrupt came before the lock did.
+                pass
 
-    at_once = apply
-
-
-class _KeyedCell(Cell):
-    """Looks its state up each time, so that a sweep cannot leave it holding a forgotten one."""
-
-    store: MemoryStore
-
-    def apply(self, operation: Operation[Reply], argument: Any = None) -> Reply:
-        try:
-            acquire_in_turn()
-            now = clock.wall() if self.machine.on_calendar else clock.now()
-            state = self.store._state(self)
-            reply = operation(state, now, self.rules, argument)
-            self.store._touch(self, state, now)
-        finally:
-            release()
-        return reply
-
-
-class _KeyedGroup(Cell):
-    def __init__(self, cells: Sequence[Any]) -> None:
-        super().__init__(cells[0].store, cells[0].machine, cells[0].key, None)
-        self._cells = cells
-
-    def apply(self, operation: Operation[Reply], argument: Any = None) -> Reply:
-        try:
-            acquire_in_turn()
-            now = clock.wall() if self.machine.on_calendar else clock.now()
-            members = []
-            for cell in self._cells:
-                state = cell.store._state(cell)
-                if cell.key in cell.store._keep_until:  # The next one's look-up may sweep.
-                    cell.store._keep_until[cell.key] = FOREVER
-                members.append((state, cell.rules))
-            reply = operation(members, now, None, argument)
-            for cell, (state, _) in zip(self._cells, members, strict=True):
-                cell.store._touch(cell, state, now)
-        finally:
-            release()
-        return reply
+    def _bind(self, now: float, utc: float) -> list[BoundStep]:
+        for cell, _, _, _ in self._steps:  # First, since it must not take what is bound below.
+            if not cell.is_pinned and cell.key not in cell.store._records:
+                cell.store._sweep()
+        bound: list[BoundStep] = []
+        expiring, needs_utc = [], False
+        for cell, operation, argument, is_binding in self._steps:
+            record, on_calendar = cell.store._record(cell), cell.machine.on_calendar
+            bound.append(
+                (len(bound), operation, record.state, cell.rules, argument, on_calendar, is_binding)
+            )
+            needs_utc = needs_utc or on_calendar
+            if not record.is_pinned:
+                record.rules, record.used_at = cell.rules, utc if on_calendar else now
+                expiring.append(record)
+        self._expiring, self._needs_utc, self._bound = expiring, needs_utc, bound
+        return bound
 
 
 @after_fork
 def _drop_the_parents_leases() -> None:
     for store in tuple(_stores_with_leases):
-        for state in store._states.values():
-            state.drop_holders()
+        for record in store._records.values():
+            record.state.drop_holders()

@@ -5,24 +5,32 @@ import logging
 import re
 import sys
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any, cast
+from collections.abc import Sequence
+from typing import Any
 
+from agentguard._support import collector
 from agentguard._support.ids import unique_id
 from agentguard._support.locking import LOCK, after_fork
-from agentguard._support.values import NO_VALUE
+from agentguard._support.loops import running_loop
 from agentguard.algorithms.machine import Machine
+from agentguard.algorithms.slots import Slots
+from agentguard.algorithms.steps import ADMIT, APPLY, CHECK, Replies
 from agentguard.core.call import ToolCall
-from agentguard.core.drivers import run_sync
+from agentguard.core.deadlines import out_of_time, time_to_wait
 from agentguard.core.events import emit
+from agentguard.core.runtime import RUNTIME
+from agentguard.core.sync import run_sync
 from agentguard.core.tool import Tool
+from agentguard.core.waiting import can_await
 from agentguard.errors import ConfigurationError, StoreUnavailableError
 from agentguard.stores import results
-from agentguard.stores.base import Cell, Operation, Reply, Store, Undo
+from agentguard.stores.base import Batch, Cell, Receipt, Step, Store, undoing
+from agentguard.stores.batcher import Batcher
 from agentguard.stores.commands import Command, Outage
-from agentguard.stores.courier import Courier
-from agentguard.stores.stand_in import StandIn, cannot_refuse, receipt_for_now
-from agentguard.stores.transport import Target, Transport, peek
+from agentguard.stores.local_fallback import LocalFallback, is_kept_locally, only_keeps_count
+from agentguard.stores.optimistic import OptimisticBatch
+from agentguard.stores.transport import Transport, peek
+from agentguard.stores.urls import Address
 
 _RENEWALS_PER_LEASE = 3
 _MAX_HELD_CHARGES = 50_000
@@ -34,29 +42,33 @@ class SharedStore(Store):
 
     Attributes:
         label: Names the store in messages, without any password.
+        tools_cut_off: The tools whose listeners have heard of an outage, and not yet of its end.
     """
 
     is_shared = True
     poll = 0.02
 
-    def __init__(self, transport: Transport, lease: float) -> None:
+    def __init__(self, transport: Transport, address: Address) -> None:
         self.id = f"{unique_id()}:"
+        self.address = address
         self.label = transport.label
-        self.lease = lease
+        self.lease = address.lease
         self.transport = transport
-        self.stand_in = StandIn()
-        self.courier = self._new_courier()
+        self.local = LocalFallback()
+        self.batcher = Batcher(transport, self.lease / _RENEWALS_PER_LEASE)
         self.tools_cut_off: set[str] = set()
-        """The tools whose listeners have heard of an outage, and not yet of its end."""
         with LOCK:
             _OPEN_STORES.add(self)
 
     def cell(self, machine: type[Machine], key: str, rules: Any, *, pinned: bool = False) -> Cell:
-        return _SharedCell(self, Target(machine, ((_encodable(key), rules),)))
+        return Cell(self, machine, _encodable(key), rules)
 
-    def group(self, cells: Sequence[Cell]) -> Cell:
-        members = tuple([(cell.key, cell.rules) for cell in cells])
-        return _SharedCell(self, Target(cells[0].machine, members, is_group=True))
+    def batch(self, steps: Sequence[Step]) -> Batch:
+        can_run = self.transport.can_run(steps[0].cell.machine)
+        return _SharedBatch(self, steps) if can_run else OptimisticBatch(*steps)
+
+    def batch_key(self, cell: Cell) -> str:
+        return self.id if self.transport.can_run(cell.machine) else cell.id
 
     def keys(self, prefix: str) -> list[str]:
         try:
@@ -65,13 +77,20 @@ class SharedStore(Store):
             raise
         except Exception as error:
             reason = self.transport.explain(error)
-        if self.tools_cut_off and StandIn.keeps(prefix):
-            return self.stand_in.keys(prefix)
+        if self.tools_cut_off and is_kept_locally(prefix):
+            return self.local.keys(prefix)
         raise self.unavailable(reason)
+
+    def keep_renewing(self, owner: object, batch: Batch) -> None:
+        self.batcher.repeat(owner, getattr(batch, "renew", batch.post))
+
+    def stop_renewing(self, owner: object) -> None:
+        self.batcher.stop_repeating(owner)
 
     def peek(self, machine: type[Machine], key: str) -> tuple[Any, float]:
         """Return a copy of a state, and the store's time. It needs no rules and writes nothing."""
-        return self.cell(machine, key, None).apply(peek)
+        now, replies, _ = self.batch([Step(self.cell(machine, key, None), peek)]).run(APPLY)
+        return replies and replies[0], now
 
     def pack(self, tool: Tool | None, result: Any) -> Any:
         return results.pack(tool, result)
@@ -81,13 +100,13 @@ class SharedStore(Store):
 
     def flush(self) -> None:
         """Wait, for at most the timeout, until the writes that are still held have been sent."""
-        if unsent := self.courier.flush():
+        if unsent := self.batcher.flush():
             emit("store_writes_lost", None, logging.WARNING, store=self.label, count=unsent)
 
     def close(self) -> None:
         """Disconnect for good, and drop the writes that are still held."""
         _OPEN_STORES.discard(self)
-        self.courier.close()
+        self.batcher.close()
 
     def unavailable(self, reason: str, tool_name: str = "") -> StoreUnavailableError:
         problem = f"the store at {self.label} did not answer ({reason}); try again when it is back"
@@ -107,128 +126,119 @@ class SharedStore(Store):
     def start_afresh(self) -> None:
         """Leave the parent's connection, leases and unsent writes to the parent."""
         self.transport.start_afresh()
-        self.courier = self._new_courier()
-
-    def _new_courier(self) -> Courier:
-        return Courier(self.transport, self.lease / _RENEWALS_PER_LEASE)
+        self.batcher = Batcher(self.transport, self.lease / _RENEWALS_PER_LEASE)
 
     def __repr__(self) -> str:
         return f"SharedStore({self.label!r})"
 
 
-class _SharedCell(Cell):
-    store: SharedStore
-    _latest: tuple[Any, Any, Any] = (None, None, None)
-    """The last operation, its argument and their request. Most calls ask for the same again."""
+class _SharedBatch(Batch):
+    def __init__(self, store: SharedStore, steps: Sequence[Step]) -> None:
+        self._store = store
+        self._steps = steps
+        self._requests: dict[str, Any] = {}
+        self._has_slots = any(step.cell.machine is Slots for step in steps)
+        self._renewal: Command | None = None
 
-    def __init__(self, store: SharedStore, target: Target) -> None:
-        key, rules = target.members[0]
-        super().__init__(store, target.machine, key, None if target.is_group else rules)
-        self._target = target
-        self._has_stand_in = StandIn.keeps(target.machine.kind)
-
-    def apply(self, operation: Operation[Reply], argument: Any = None) -> Reply:
-        store, command = self.store, self._command(operation, argument, must_arrive=False)
+    def run(self, mode: str = ADMIT) -> Receipt:
+        collector.catch_up()
+        store, steps = self._store, self._steps
+        command = self._command(mode, must_arrive=False)
         try:
-            run_sync(store.courier.deliver(command, None, None))
+            run_sync(store.batcher.deliver(command, None, None))
         finally:
-            command.abandon()
-        if self._has_stand_in and operation.__name__ == "reset":
-            store.stand_in.apply(self, operation, argument)
-        if command.reply is not NO_VALUE:
-            return cast(Reply, command.reply)
+            if command.receipt is None:
+                command.abandon()
+        operations = {step.operation.__name__ for step in steps}
+        if operations == {"reset"}:
+            store.local.run(steps, APPLY)
+        if command.receipt is not None:
+            return command.receipt
         reason = self._why_unanswered(command)
-        if self._has_stand_in and store.tools_cut_off and operation.__name__ == "read":
-            return store.stand_in.apply(self, operation, argument)
+        if store.tools_cut_off and operations == {"read"} and is_kept_locally(steps[0].cell.key):
+            return RUNTIME.clock.wall(), store.local.run(steps, APPLY), True
         raise store.unavailable(reason)
 
-    def at_once(self, operation: Operation[Reply], argument: Any = None) -> Reply | None:
-        return None
-
-    async def ask(
-        self,
-        call: ToolCall,
-        operation: Operation[Reply],
-        argument: Any,
-        undo: Undo[Reply] | None = None,
-    ) -> Reply:
-        store, courier = self.store, self.store.courier
-        can_be_held = (
-            cannot_refuse(self._target, operation) and len(courier.outbox) < _MAX_HELD_CHARGES
-        )
-        command = self._command(operation, argument, can_be_held, undo)
+    async def ask(self, call: ToolCall, mode: str = ADMIT) -> Receipt:
+        store, command = self._store, self._command(mode, must_arrive=False)
         try:
-            await courier.deliver(command, _loop_of(call), call.time_to_wait)
-            if (reply := command.reply) is not NO_VALUE:
+            loop = running_loop() if can_await(call) else None
+            await store.batcher.deliver(command, loop, time_to_wait(call))
+            if (receipt := command.receipt) is not None:
                 if store.tools_cut_off:
                     store.report_answer(call)
-                if self._has_stand_in:
-                    store.stand_in.follow(call, self, operation, argument, reply)
-                return cast(Reply, reply)
-            if command.error is None and call.time_to_wait == 0:
-                raise call.out_of_time("the store")
+                if self._has_slots and mode == ADMIT:
+                    held = {step.cell for step in undoing(self._steps, receipt)}
+                    store.local.follow([step for step in self._steps if step.cell in held])
+                return receipt
+            if command.error is None and time_to_wait(call) == 0:
+                raise out_of_time(call, "the store")
             reason = self._why_unanswered(command)
-            store.report_outage(call, reason)
         except BaseException:
             command.abandon()
             raise
-        if can_be_held:
-            return cast(Reply, receipt_for_now())
         command.abandon()
-        if self._has_stand_in:
-            return store.stand_in.ask(call, self, operation, argument)
-        raise store.unavailable(reason, call.tool_name)
+        store.report_outage(call, reason)
+        return self._do_without(call, mode, reason)
 
-    async def tell(
-        self, call: ToolCall, operation: Operation[Reply], argument: Any
-    ) -> Reply | None:
-        store = self.store
-        if self._has_stand_in:
-            is_local, reply = store.stand_in.tell(call, self, operation, argument)
-            if is_local:
-                return reply
-        command = self._command(operation, argument, must_arrive=True)
-        if call.tool.is_async and (call.detached or isinstance(sys.exception(), GeneratorExit)):
-            store.courier.post(command)  # What is being closed or collected cannot wait.
-            return None
-        await store.courier.deliver(command, _loop_of(call), call.time_to_wait)
-        if command.reply is not NO_VALUE:
-            return cast(Reply, command.reply)
-        if command.error is not None or store.courier.outbox.is_stalled():
+    async def tell(self, call: ToolCall, *, locally: bool = False) -> Replies:
+        # What is being closed or collected cannot wait.
+        is_closing = not can_await(call) or isinstance(sys.exception(), GeneratorExit)
+        if locally or (call.tool.is_async and is_closing):
+            return self._post(locally)
+        store, command = self._store, self._ending()
+        loop = running_loop() if can_await(call) else None
+        await store.batcher.deliver(command, loop, time_to_wait(call))
+        if command.receipt is not None:
+            return command.receipt[1]
+        if command.error is not None or store.batcher.pending.is_stalled():
             store.report_outage(call, str(command.error or self._silence))
         return None
 
-    def keep_renewing(self, operation: Operation[Any], argument: Any) -> Callable[[], None]:
-        courier = self.store.courier
-        latest: Command | None = None
+    def post(self, *, locally: bool = False) -> None:
+        self._post(locally)
 
-        def renew() -> None:
-            nonlocal latest
-            if self._has_stand_in:
-                self.store.stand_in.apply(self, operation, argument)
-            if latest is None or latest.reply is not NO_VALUE:  # One held up is enough.
-                courier.post(latest := self._command(operation, argument, must_arrive=True))
+    def renew(self) -> None:
+        self._store.local.run(self._steps, APPLY)
+        if self._renewal is None or self._renewal.receipt is not None:  # One held up is enough.
+            self._renewal = self._command(APPLY, must_arrive=True)
+            self._store.batcher.post(self._renewal)
 
-        return courier.repeat(renew)
+    def _post(self, locally: bool) -> Replies:
+        store = self._store
+        if not locally:
+            store.batcher.post(self._ending())
+            return None
+        if for_later := [step for step in self._steps if not is_kept_locally(step.cell.key)]:
+            store.batch(for_later).post()
+        return store.local.run(self._steps, APPLY)
 
-    def _command(
-        self,
-        operation: Operation[Any],
-        argument: Any,
-        must_arrive: bool,
-        undo: Undo[Any] | None = None,
-    ) -> Command:
-        latest = self._latest
-        if latest[0] is not operation or latest[1] != argument:
-            request = self.store.transport.prepare(self._target, operation, argument)
-            self._latest = latest = operation, argument, request
-        return Command(
-            latest[2], must_arrive, undo and (lambda reply: self._take_back(undo(reply)))
-        )
+    def _do_without(self, call: ToolCall, mode: str, reason: str) -> Receipt:
+        """Decide with local state, and hold the charges for later. What must be exact refuses."""
+        store, steps = self._store, self._steps
+        for_later = [step for step in steps if not is_kept_locally(step.cell.key)]
+        has_room = len(store.batcher.pending) < _MAX_HELD_CHARGES
+        if for_later and not (has_room and all(map(only_keeps_count, for_later))):
+            raise store.unavailable(reason, call.tool_name)
+        receipt = RUNTIME.clock.wall(), store.local.run(steps, mode), True
+        if for_later and mode != CHECK and (mode == APPLY or undoing(steps, receipt)):
+            store.batch(for_later).post()
+        return receipt
 
-    def _take_back(self, undoing: tuple[Operation[Any], Any] | None) -> None:
-        if undoing is not None:
-            self.store.courier.post(self._command(*undoing, must_arrive=True), first=True)
+    def _ending(self) -> Command:
+        if self._has_slots:
+            self._store.local.follow(self._steps)
+        return self._command(APPLY, must_arrive=True)
+
+    def _command(self, mode: str, must_arrive: bool) -> Command:
+        if (request := self._requests.get(mode)) is None:
+            request = self._requests[mode] = self._store.transport.prepare(self._steps, mode)
+        return Command(request, must_arrive, self._take_back if mode == ADMIT else None)
+
+    def _take_back(self, receipt: Receipt) -> None:
+        if steps := undoing(self._steps, receipt):
+            undo = _SharedBatch(self._store, steps)._command(APPLY, must_arrive=True)
+            self._store.batcher.post(undo, first=True)
 
     def _why_unanswered(self, command: Command) -> str:
         """Return the cause of an outage, and raise anything else."""
@@ -240,7 +250,7 @@ class _SharedCell(Cell):
 
     @property
     def _silence(self) -> str:
-        return f"no reply within {self.store.transport.timeout:g} s"
+        return f"no reply within {self._store.transport.timeout:g} s"
 
 
 def _encodable(key: str) -> str:
@@ -248,16 +258,6 @@ def _encodable(key: str) -> str:
     if key.isascii():
         return key
     return re.sub("[\ud800-\udfff]", lambda match: f"%u{ord(match[0]):X}", key)
-
-
-def _loop_of(call: ToolCall) -> Any:
-    """Return the event loop to wait on. An async call that is being collected may have none."""
-    if not call.is_async or (asyncio := sys.modules.get("asyncio")) is None:
-        return None
-    try:
-        return asyncio.get_running_loop()
-    except RuntimeError:
-        return None
 
 
 @after_fork
@@ -268,5 +268,6 @@ def _start_afresh() -> None:
 
 @atexit.register
 def _send_what_is_left() -> None:
+    collector.catch_up()
     for store in tuple(_OPEN_STORES):
         store.flush()

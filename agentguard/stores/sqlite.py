@@ -1,7 +1,6 @@
 """State in a SQLite file, for the processes of one machine. The machines run in a transaction."""
 
 import contextlib
-import json
 import os
 import random
 import sqlite3
@@ -9,16 +8,17 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
 
 from agentguard._support.locking import LOCK
 from agentguard.algorithms.machine import Machine
-from agentguard.algorithms.slots import Slots
-from agentguard.core import clock
+from agentguard.algorithms.steps import BoundStep, apply_steps
+from agentguard.core.runtime import RUNTIME
 from agentguard.errors import ConfigurationError
-from agentguard.stores.base import Operation
-from agentguard.stores.stand_in import StandIn
-from agentguard.stores.transport import FORMAT, Target, Transport
+from agentguard.stores.base import Cell, Step
+from agentguard.stores.local_fallback import is_kept_locally
+from agentguard.stores.transport import FORMAT, Transport, peek, state_from, text_of
 
 APPLICATION_ID = int.from_bytes(b"AgGd")
 
@@ -39,27 +39,30 @@ _SWEEP = "DELETE FROM states WHERE rowid IN (SELECT rowid FROM states WHERE expi
 _KEYS = "SELECT key FROM states WHERE key >= ?1 AND key < ?1 || x'ff' AND expires > ?2 ORDER BY key"
 
 _BUSY = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL)
-_Request: TypeAlias = tuple[Target, Operation[Any], Any]
+_Request: TypeAlias = tuple[Sequence[Step], str]
 _Value = TypeVar("_Value")
 _TRANSPORTS: "weakref.WeakSet[SqliteTransport]" = weakref.WeakSet()
-_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _jitter = random.SystemRandom()
 
 
-class _Loaded(NamedTuple):
-    key: str
-    state: Machine
-    stored_text: str | None
+@dataclass(slots=True)
+class _Loaded:
+    """A state, which is read once in a batch and written once at its end."""
 
-    def writes(self, now: float, rules: Any) -> Iterator[tuple[str, tuple[Any, ...]]]:
-        """Yield the statements that store the state, if it has changed."""
-        text = _text_of(self.state)
-        if text == (self.stored_text or _text_of(type(self.state)())):
+    state: Machine
+    stored_text: str
+    rules: Any = None
+
+    def save(self, database: sqlite3.Connection, key: str, now: float) -> None:
+        text = text_of(self.state)
+        if text == (self.stored_text or text_of(type(self.state)())):
             return
-        if self.stored_text is None:
-            yield _SWEEP, (now,)
-        expires = self.state.keep_until(now, rules)
-        yield (_SAVE, (self.key, expires, text)) if expires > now else (_DELETE, (self.key,))
+        if not self.stored_text:
+            database.execute(_SWEEP, (now,))
+        if (expires := self.state.keep_until(now, self.rules)) > now:
+            database.execute(_SAVE, (key, expires, text))
+        else:
+            database.execute(_DELETE, (key,))
 
 
 class SqliteTransport(Transport):
@@ -75,15 +78,15 @@ class SqliteTransport(Transport):
         with LOCK:
             _TRANSPORTS.add(self)
 
-    def prepare(self, target: Target, operation: Operation[Any], argument: Any) -> _Request:
-        return target, operation, argument
+    def prepare(self, steps: Sequence[Step], mode: str) -> _Request:
+        return steps, mode
 
     def connect(self) -> None:
         self._when_free(lambda database, is_retry: None)
 
     def send(self, number: int, requests: Sequence[_Request]) -> list[Any]:
         # Spend and side effects must outlast a power cut. Breakers and limiters need not.
-        is_durable = not all(StandIn.keeps(target.machine.kind) for target, _, _ in requests)
+        is_durable = not all(is_kept_locally(s.cell.key) for steps, _ in requests for s in steps)
 
         def run(database: sqlite3.Connection, is_retry: bool) -> list[Any]:
             if is_durable != self._is_durable:
@@ -93,12 +96,11 @@ class SqliteTransport(Transport):
             with self._transaction(database, lock=is_retry):
                 if (version := database.execute("PRAGMA user_version").fetchone()[0]) != FORMAT:
                     raise self.too_new(version)
-                now = clock.wall()
-                open_slots: dict[str, _Loaded] = {}
-                replies = [self._run(database, now, open_slots, *request) for request in requests]
-                for slots in open_slots.values():
-                    for write in slots.writes(now, None):
-                        database.execute(*write)
+                now = RUNTIME.clock.wall()
+                loaded: dict[str, _Loaded] = {}
+                replies = [self._run(database, now, loaded, *request) for request in requests]
+                for key, one in loaded.items():
+                    one.save(database, key, now)
                 self._committed = number, replies
             return replies
 
@@ -113,7 +115,9 @@ class SqliteTransport(Transport):
 
     def keys(self, prefix: str) -> list[str]:
         return self._when_free(
-            lambda database, _: [key for (key,) in database.execute(_KEYS, (prefix, clock.wall()))]
+            lambda database, _: [
+                key for (key,) in database.execute(_KEYS, (prefix, RUNTIME.clock.wall()))
+            ]
         )
 
     def close(self) -> None:
@@ -202,50 +206,28 @@ class SqliteTransport(Transport):
         self,
         database: sqlite3.Connection,
         now: float,
-        open_slots: dict[str, _Loaded],
-        target: Target,
-        operation: Operation[Any],
-        argument: Any,
+        loaded: dict[str, _Loaded],
+        steps: Sequence[Step],
+        mode: str,
     ) -> Any:
-        """Slots grow with their holders, so they stay in `open_slots` until the batch ends."""
         try:
-            loaded = [
-                open_slots.get(key) or self._load(database, now, target.machine, key)
-                for key, _ in target.members
-            ]
-            books = [
-                (one.state, rules) for one, (_, rules) in zip(loaded, target.members, strict=True)
-            ]
-            subject, rules = (books, None) if target.is_group else books[0]
-            reply = operation(subject, now, rules, argument)
-            if target.machine is Slots:
-                open_slots[loaded[0].key] = loaded[0]
-                return reply
-            writes = [
-                write
-                for one, (_, rules) in zip(loaded, books, strict=True)
-                for write in one.writes(now, rules)
-            ]
+            bound: list[BoundStep] = []
+            for place, (cell, operation, argument, is_binding) in enumerate(steps):
+                one = loaded[cell.key] = loaded.get(cell.key) or self._load(database, now, cell)
+                one.rules = one.rules if operation is peek else cell.rules
+                bound.append((place, operation, one.state, cell.rules, argument, True, is_binding))
+            return now, apply_steps(bound, now, now, mode), False
         except sqlite3.Error:
             raise
         except Exception as error:  # It must not fail the others in its batch.
             return error
-        for write in writes:
-            database.execute(*write)
-        return reply
 
-    def _load(
-        self, database: sqlite3.Connection, now: float, machine: type[Machine], key: str
-    ) -> _Loaded:
-        row = database.execute(_LOAD, (key, now)).fetchone()
+    def _load(self, database: sqlite3.Connection, now: float, cell: Cell) -> _Loaded:
+        text = (database.execute(_LOAD, (cell.key, now)).fetchone() or [""])[0]
         try:
-            return _Loaded(key, machine(**json.loads(row[0])) if row else machine(), row and row[0])
+            return _Loaded(state_from(cell.machine, text), text)
         except (TypeError, ValueError):
-            raise self.unreadable(key) from None
-
-
-def _text_of(state: Any) -> str:
-    return _to_json({name: getattr(state, name) for name in state.__slots__})
+            raise self.unreadable(cell.key) from None
 
 
 _forking = threading.local()

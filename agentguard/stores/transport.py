@@ -1,12 +1,15 @@
 """What a shared store needs from a database: to run a batch of operations, at most once."""
 
+import copy
+import dataclasses
+import json
 from collections.abc import Sequence
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
 
 from agentguard._support.redaction import printable
 from agentguard.algorithms.machine import DAY, Machine
 from agentguard.errors import ConfigurationError
-from agentguard.stores.base import Operation
+from agentguard.stores.base import Step
 
 FORMAT: Final = 1
 """The version of what is stored. Raise it with any change that an older reader would misread."""
@@ -14,18 +17,21 @@ FORMAT: Final = 1
 RECALL_LIMIT: Final = DAY
 """For how many seconds a transport can tell whether a batch ran."""
 
-
-class Target(NamedTuple):
-    """The states that an operation works on, as pairs of a key and its rules."""
-
-    machine: type[Machine]
-    members: tuple[tuple[str, Any], ...]
-    is_group: bool = False
+_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
-def peek(state: Machine, now: float, rules: Any, _: None = None) -> tuple[Any, float]:
-    """The operation, of every machine, that returns its state and the store's time."""
-    return state, now
+def peek(state: Machine, now: float, rules: Any, _: None = None) -> Machine:
+    """The operation, of every machine, that returns a copy of its state."""
+    return copy.deepcopy(state)
+
+
+def text_of(state: Any) -> str:
+    return _to_json({field.name: getattr(state, field.name) for field in dataclasses.fields(state)})
+
+
+def state_from(machine: type[Machine], text: str) -> Machine:
+    """Raises `TypeError` or `ValueError` for text that is no state of this machine."""
+    return machine(**json.loads(text)) if text else machine()
 
 
 class Transport:
@@ -43,31 +49,31 @@ class Transport:
     timeout: float
     is_connected = False
 
-    def prepare(self, target: Target, operation: Operation[Any], argument: Any) -> Any:
-        """Return the request for an operation, in the form that `send` takes. It does no I/O."""
+    def can_run(self, machine: type[Machine]) -> bool:
+        """Whether the machine's operations can run inside the database's own atomic step."""
+        return True
+
+    def prepare(self, steps: Sequence[Step], mode: str) -> Any:
+        """Return the request for these steps, in the form that `send` takes. It does no I/O."""
         raise NotImplementedError
 
     def connect(self) -> None:
         raise NotImplementedError
 
     def send(self, number: int, requests: Sequence[Any]) -> list[Any]:
-        """Run the requests in order, atomically. Return each one's reply, or its own error."""
+        """Run the requests in order, atomically. Return each one's receipt, or its own error."""
         raise NotImplementedError
 
-    def start(self, number: int, requests: Sequence[Any]) -> bool:
-        """Like `send`, but leave the replies to `recall`. Return False if that would block."""
+    def start(self, number: int, request: Any) -> bool:
+        """Like `send`, but leave the receipt to `recall`. Return False if that would block."""
         return False
 
     def has_reply(self) -> bool:
         """Say whether `recall` of the batch that was started would return without blocking."""
         raise NotImplementedError
 
-    def fileno(self) -> int:
-        """Return the descriptor on which the reply to the batch that was started will come."""
-        raise NotImplementedError
-
     def recall(self, number: int, requests: Sequence[Any]) -> list[Any] | None:
-        """Return the last batch's replies, or None if it changed nothing and now never will."""
+        """Return the last batch's receipts, or None if it changed nothing and now never will."""
         raise NotImplementedError
 
     def keys(self, prefix: str) -> list[str]:

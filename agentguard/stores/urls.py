@@ -39,6 +39,8 @@ class Address(NamedTuple):
 
 
 def address_of(target: Any) -> Address:
+    if isinstance(target, Address):
+        return target
     if isinstance(target, str):
         return _parse(target.strip())
     if hasattr(pool := getattr(target, "connection_pool", None), "connection_kwargs"):

@@ -7,12 +7,13 @@ from typing import Any
 
 from agentguard._support.values import NO_VALUE
 from agentguard.core.call import ToolCall
-from agentguard.core.events import AUDIENCE, Event
+from agentguard.core.events import Event
 from agentguard.core.layer import Handler
-from agentguard.core.outcomes import original
+from agentguard.core.runtime import RUNTIME
 from agentguard.core.session import Session
+from agentguard.core.sync import original
 from agentguard.core.usage import to_dollars
-from agentguard.observability.endings import IMPLIED_EVENTS, attempts_of, ending_of
+from agentguard.observability.endings import IMPLIED_EVENTS, attempts_of, cost_of, ending_of
 from agentguard.observability.payloads import result_of
 from agentguard.testing.swapping import find_tool
 
@@ -49,7 +50,7 @@ class CapturedCall:
     @property
     def cost(self) -> float:
         """What it has been charged, in dollars."""
-        return to_dollars(self._call.cost)
+        return to_dollars(cost_of(self._call))
 
     @property
     def session(self) -> Session | None:
@@ -101,11 +102,11 @@ def capture_calls() -> Iterator[CapturedCalls]:
         if event.name not in IMPLIED_EVENTS and (captured := by_call.get(event.call)):
             captured.events.append(event)
 
-    AUDIENCE.add(listener=hear, watcher=watch)
+    RUNTIME.attach(listener=hear, watcher=watch)
     try:
         yield calls
     finally:
-        AUDIENCE.remove(listener=hear, watcher=watch)
+        RUNTIME.detach(listener=hear, watcher=watch)
 
 
 def _arguments(call: ToolCall) -> dict[str, Any]:

@@ -2,10 +2,11 @@
 
 import asyncio
 import time
-from typing import Any, Self
+from typing import Self
 
 from agentguard._support.locking import LOCK
-from agentguard.core import clock, settings
+from agentguard.core import settings
+from agentguard.core.runtime import RUNTIME, Clock
 from agentguard.core.settings import Duration
 
 _NEW_YEAR_2030 = 1_893_456_000.0
@@ -29,7 +30,7 @@ class FakeClock:
         self.elapsed = 0.0
         self.sleeps: list[float] = []
         self._start = start
-        self._replaced: list[dict[str, Any]] = []
+        self._replaced: list[Clock] = []
 
     def advance(self, seconds: Duration) -> None:
         """Move the clock on."""
@@ -37,20 +38,20 @@ class FakeClock:
             self.elapsed += settings.seconds("seconds", seconds, zero=True)
 
     def __enter__(self) -> Self:
-        origin = float(int(clock.now()) + 1)  # Whole, so that small steps add up exactly.
-        fakes = {
-            "now": lambda: origin + self.elapsed,
-            "wall": lambda: self._start + self.elapsed,
-            "ticks": lambda: time.monotonic() + self.elapsed,
-            "sleep": self._sleep,
-            "async_sleep": self._async_sleep,
-        }
-        self._replaced.append({name: getattr(clock, name) for name in fakes})
-        vars(clock).update(fakes)
+        origin = float(int(RUNTIME.clock.now()) + 1)  # Whole, so that small steps add up exactly.
+        fake = Clock(
+            now=lambda: origin + self.elapsed,
+            wall=lambda: self._start + self.elapsed,
+            ticks=lambda: time.monotonic() + self.elapsed,
+            sleep=self._sleep,
+            async_sleep=self._async_sleep,
+        )
+        self._replaced.append(RUNTIME.clock)
+        RUNTIME.clock = fake
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        vars(clock).update(self._replaced.pop())
+        RUNTIME.clock = self._replaced.pop()
 
     def _sleep(self, seconds: float) -> None:
         self.sleeps.append(seconds)

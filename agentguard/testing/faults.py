@@ -11,10 +11,12 @@ from typing import Any
 from agentguard._support.kinds import Kind
 from agentguard._support.locking import LOCK
 from agentguard._support.values import NO_VALUE
-from agentguard.core import clock, settings
-from agentguard.core.context import CALL
-from agentguard.core.drivers import run_sync
+from agentguard.chain import Chain
+from agentguard.core import settings
+from agentguard.core.call import current_call, own_time_left
+from agentguard.core.runtime import RUNTIME
 from agentguard.core.settings import Duration
+from agentguard.core.sync import run_sync
 from agentguard.core.tool import Tool
 from agentguard.core.waiting import sleep
 from agentguard.errors import ConfigurationError, ToolTimeoutError
@@ -127,8 +129,8 @@ def inject_faults(
         plan = (draw.choice(script) if draw.random() < chance else None for _ in itertools.count())
     injection = Injection(plan)
 
-    def change(tool: Tool, _: contextlib.ExitStack) -> None:
-        tool.body = _faulty(tool, tool.body, injection)
+    def change(chain: Chain, _: contextlib.ExitStack) -> None:
+        chain.body.function = _faulty(chain.tool, chain.body.function, injection)
 
     with changed(find_tool(tool), change):
         yield injection
@@ -180,15 +182,19 @@ def _faulty(tool: Tool, body: Callable[..., Any], injection: Injection) -> Calla
 
 
 async def _strike(fault: Fault) -> None:
-    call = CALL.get()
+    call = current_call()
     if fault.delay and call is not None:
-        time_left = call.own_time_left()
+        time_left = own_time_left(call, call.attempt)
         # A timeout's own timer runs in real time, and would not notice a skipped wait.
-        if clock.sleep is not time.sleep and time_left is not None and time_left < fault.delay:
+        if (
+            RUNTIME.clock.sleep is not time.sleep
+            and time_left is not None
+            and time_left < fault.delay
+        ):
             await sleep(call, round(time_left, 2))
-            limit = call.tool.attempt_limit
-            if call.deadline and call.deadline_at and call.deadline_at <= clock.ticks() + 0.01:
-                limit = call.deadline
+            to_deadline = own_time_left(call, None)
+            is_deadline = to_deadline is not None and to_deadline <= 0.01
+            limit = call.tool.options["deadline"] if is_deadline else call.tool.time_limit
             raise ToolTimeoutError(
                 f"'{call.tool_name}' did not answer within {limit:g} s",
                 tool_name=call.tool_name,

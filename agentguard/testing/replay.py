@@ -13,7 +13,7 @@ from unittest import SkipTest
 from agentguard._support.redaction import REDACTED, printable
 from agentguard._support.values import NO_VALUE
 from agentguard.core import settings
-from agentguard.core.drivers import run_sync
+from agentguard.core.sync import run_sync
 from agentguard.errors import ConfigurationError
 from agentguard.observability.endings import SUCCEEDED
 from agentguard.observability.payloads import OMITTED, safe_copy

@@ -7,16 +7,13 @@ from typing import Any, Unpack
 
 from agentguard._support.kinds import kind_of
 from agentguard._support.locking import LOCK
-from agentguard.chain import assemble
+from agentguard.chain import Chain
 from agentguard.core import settings
-from agentguard.core.call import ToolCall
-from agentguard.core.events import AUDIENCE
-from agentguard.core.layer import Handler
-from agentguard.core.tool import ON_BUILD, TOOLS, Tool
+from agentguard.core.runtime import RUNTIME
+from agentguard.core.tool import Tool
 from agentguard.errors import ConfigurationError
 from agentguard.guard import tool_of
 from agentguard.policy import Options, check_options
-from agentguard.testing.isolation import empty_cache
 
 
 def find_tool(function: Any) -> Tool:
@@ -31,21 +28,22 @@ def find_tool(function: Any) -> Tool:
 
 
 @contextlib.contextmanager
-def changed(tool: Tool, change: Callable[[Tool, contextlib.ExitStack], None]) -> Iterator[None]:
-    """Apply a change to the tool, and to the copies that toolboxes and agents make of it."""
+def changed(tool: Tool, change: Callable[[Chain, contextlib.ExitStack], None]) -> Iterator[None]:
+    """Apply a change to the tool's chain, and to the copies that toolboxes and agents make."""
     with contextlib.ExitStack() as undo:
 
-        def apply(candidate: Tool) -> None:
-            if candidate.id == tool.id:
-                undo.callback(vars(candidate).update, dict(vars(candidate)))
-                change(candidate, undo)
+        def apply(chain: Chain) -> None:
+            if chain.tool.id == tool.id:
+                undo.callback(vars(chain).update, dict(vars(chain)))
+                undo.callback(setattr, chain.body, "function", chain.body.function)
+                change(chain, undo)
 
         with LOCK:
-            existing = list(TOOLS)
-        for candidate in existing:
-            apply(candidate)
-        ON_BUILD.append(apply)
-        undo.callback(ON_BUILD.remove, apply)
+            existing = list(RUNTIME.chains)
+        for chain in existing:
+            apply(chain)
+        RUNTIME.overrides.append(apply)
+        undo.callback(RUNTIME.overrides.remove, apply)
         yield
 
 
@@ -74,28 +72,21 @@ def override(
     drops_policy = changes.get("policy", True) is None
     if policy := changes.pop("policy", None):
         changes = {**policy.options, **changes}
-    stand_in = None if body is None else _suited(settings.callback("body", body, None), target)
+    other_body = None if body is None else _suited(settings.callback("body", body, None), target)
 
-    def change(tool: Tool, undo: contextlib.ExitStack) -> None:
+    def change(chain: Chain, undo: contextlib.ExitStack) -> None:
         if changes or drops_policy:
-            tool.own = {**tool.own, **changes}
-            tool.inherited = {} if drops_policy else tool.inherited
-            assemble(tool, tool.options)
-        if stand_in is not None:
-            tool.body = stand_in
+            chain.reassemble({**chain.own, **changes}, {} if drops_policy else chain.policy)
+        if other_body is not None:
+            chain.body.function = other_body
             # Real results must not hide the new body, nor its results outlive the block.
-            if cache := tool.options.get("cache"):
-                undo.enter_context(empty_cache(cache, tool))
+            if cache := chain.tool.options.get("cache"):
+                for shelf in cache.shelves():
+                    if shelf.tool.id == target.id:
+                        undo.enter_context(shelf.results.set_aside())
 
-    def pass_on(call: ToolCall, proceed: Handler) -> Awaitable[Any]:
-        return proceed(call)
-
-    AUDIENCE.add(watcher=pass_on)  # With an audience, a cache hit does not skip the layers.
-    try:
-        with changed(target, change):
-            yield
-    finally:
-        AUDIENCE.remove(watcher=pass_on)
+    with changed(target, change):
+        yield
 
 
 def _wrapped(function: Any) -> Any:

@@ -1,6 +1,6 @@
 """Catches tools that fail without raising."""
 
 from agentguard.verification.findings import HallucinationResult
-from agentguard.verification.verifier import VERIFIERS, ResponseVerifier
+from agentguard.verification.verifier import ResponseVerifier
 
-__all__ = ["VERIFIERS", "HallucinationResult", "ResponseVerifier"]
+__all__ = ["HallucinationResult", "ResponseVerifier"]

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from agentguard.core import clock
+from agentguard.core.runtime import RUNTIME
 from agentguard.failures.replies import headers_of
 from agentguard.failures.waits import wait_in_headers
 from agentguard.verification.findings import Finding, error_finding
@@ -49,7 +49,7 @@ def body_of(response: Any, is_required: bool) -> Any:
         return response
     if status >= 400:
         finding = error_finding("the response has a failing status", int(status), confidence=1.0)
-        finding.retry_after = wait_in_headers(headers_of(response), clock.wall())
+        finding.retry_after = wait_in_headers(headers_of(response), RUNTIME.clock.wall())
         raise BrokenResponse(finding)
     if (status in (204, 205) or status >= 300) and not is_required:
         return UNREAD

@@ -1,9 +1,9 @@
 """The layer: declared contract, then errors that need no history, then the learned baseline."""
 
+import functools
 import json
 import logging
 import re
-import weakref
 from collections.abc import Collection, Mapping
 from os import PathLike
 from pathlib import Path
@@ -15,7 +15,9 @@ from agentguard.core import settings
 from agentguard.core.call import ToolCall
 from agentguard.core.events import emit
 from agentguard.core.layer import ResultCheck
+from agentguard.core.runtime import PerRuntime
 from agentguard.errors import AnomalousResponseError
+from agentguard.kit import Portable
 from agentguard.verification import error_payloads, forms, reading
 from agentguard.verification.baseline import Baseline
 from agentguard.verification.contract import Contract
@@ -25,11 +27,8 @@ from agentguard.verification.values import LIST, OBJECT, STRING, UNREAD
 
 MAX_TOOLS = 1000
 
-VERIFIERS: "weakref.WeakSet[ResponseVerifier]" = weakref.WeakSet()
-"""Every verifier alive, so that tests can be isolated from each other."""
 
-
-class ResponseVerifier(ResultCheck):
+class ResponseVerifier(ResultCheck, Portable):
     """Rejects error pages, error payloads, and responses that break a contract or a habit.
 
     It learns each tool apart, in this process's memory, and is safe to share between threads.
@@ -61,14 +60,11 @@ class ResponseVerifier(ResultCheck):
         self._threshold = settings.number("threshold", threshold, at_most=1)
         self._learns = settings.flag("learn", learn)
         self._loaded: dict[str, Any] | None = None
-        self._baselines: dict[str, Baseline] = {}
         if baseline is not None:
             from agentguard.verification import baseline_file
 
-            self._baselines = baseline_file.load(baseline)
-            self._loaded = self.export_baseline()
-        with LOCK:
-            VERIFIERS.add(self)
+            self._loaded = baseline_file.dump(baseline_file.load(baseline))
+        self._learned = PerRuntime(functools.partial(_baselines_from, self._loaded))
 
     def verify(
         self,
@@ -120,7 +116,7 @@ class ResponseVerifier(ResultCheck):
         from agentguard.verification import baseline_file
 
         with LOCK:
-            return baseline_file.dump(self._baselines)
+            return baseline_file.dump(self._learned.get())
 
     def save_baseline(self, path: str | PathLike[str]) -> None:
         """Write what has been learned as indented JSON, for `ResponseVerifier(baseline=path)`.
@@ -132,17 +128,12 @@ class ResponseVerifier(ResultCheck):
 
     def reset(self) -> None:
         """Forget what has been learned, and go back to the loaded baseline if there is one."""
-        if self._loaded is None:
-            self._baselines = {}
-        else:
-            from agentguard.verification import baseline_file
-
-            self._baselines = baseline_file.load(self._loaded)
+        self._learned.set(_baselines_from(self._loaded))
 
     def _judge(
         self, response: Any, name: str, elapsed_ms: float | None, learn: bool, call: ToolCall | None
     ) -> tuple[HallucinationResult, list[Finding]]:
-        baseline = self._baselines.get(name) or (self._add_tool(name) if learn else Baseline())
+        baseline = self._learned.get().get(name) or (self._add_tool(name) if learn else Baseline())
         try:
             findings = self._find(response, name, baseline, learn, call)
         except reading.BrokenResponse as broken:
@@ -198,7 +189,15 @@ class ResponseVerifier(ResultCheck):
 
     def _add_tool(self, name: str) -> Baseline:
         with LOCK:
-            baselines = self._baselines
+            baselines = self._learned.get()
             if len(baselines) >= MAX_TOOLS and name not in baselines:
                 del baselines[min(baselines, key=lambda other: baselines[other].responses())]
             return baselines.setdefault(name, Baseline())
+
+
+def _baselines_from(loaded: dict[str, Any] | None) -> dict[str, Baseline]:
+    if loaded is None:
+        return {}
+    from agentguard.verification import baseline_file
+
+    return baseline_file.load(loaded)

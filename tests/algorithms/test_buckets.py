@@ -23,7 +23,7 @@ def test_agrees_with_exact_buckets_and_never_passes_burst_plus_rate(a, a_rate, b
             levels[bucket] = min(size, levels[bucket] + Fraction(gap * refill))
             waits.append((demand[bucket] - levels[bucket]) / Fraction(refill))
         assert buckets.wait_for(now, rates, demand) == pytest.approx(max(waits))
-        assert buckets.take(now, rates, demand) == pytest.approx(max(waits))
+        assert (buckets.take(now, rates, demand) or 0) == pytest.approx(max(waits))
         if not max(waits):
             levels = {bucket: level - demand[bucket] for bucket, level in levels.items()}
             admitted.append(now)
@@ -34,5 +34,5 @@ def test_agrees_with_exact_buckets_and_never_passes_burst_plus_rate(a, a_rate, b
 
 def test_a_clock_that_is_set_back_refills_nothing():
     buckets, rates = Buckets(), ((PER_SECOND, 1, 1.0),)
-    assert buckets.take(100, rates, demand_of(1, 0)) == 0
+    assert buckets.take(100, rates, demand_of(1, 0)) is None
     assert buckets.take(50, rates, demand_of(1, 0)) == 1

@@ -1,7 +1,7 @@
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from agentguard.algorithms.circuit import Circuit, CircuitRules, ProbeTerms, Result
+from agentguard.algorithms.circuit import Circuit, CircuitRules, ProbeTerms, Result, Ticket
 from agentguard.algorithms.machine import FOREVER
 
 RECOVERY, PATIENCE, WINDOW, MIN_CALLS = 10, 15, 6, 4
@@ -29,6 +29,7 @@ class CircuitModel(RuleBasedStateMachine):
     @rule()
     def call(self):
         ticket = self.circuit.admit(self.now, self.rules, ProbeTerms(FOREVER, PATIENCE))
+        ticket = ticket or Ticket(0)
         if self.phase == "open" and self.now >= self.since + RECOVERY:
             self.become("half_open")
         wait = 0

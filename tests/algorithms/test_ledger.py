@@ -1,7 +1,8 @@
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from agentguard.algorithms.ledger import UNLIMITED, Allowance, Ledger, charge, correct
+from agentguard.algorithms.ledger import UNLIMITED, Allowance, Ledger
+from agentguard.algorithms.steps import ADMIT, APPLY, apply_steps
 
 PERIOD = 100
 
@@ -29,9 +30,14 @@ class LedgerModel(RuleBasedStateMachine):
             and (not is_periodic or entry["at"] // PERIOD == self.now // PERIOD)
         )
 
+    def apply(self, chosen, operation, argument, mode):
+        books = enumerate(self.books[book] for book in chosen)
+        steps = [(place, operation, *book, argument, True, True) for place, book in books]
+        return apply_steps(steps, self.now, self.now, mode) or {}
+
     def note_alerts(self, chosen, notices):
-        for notice in notices:
-            book = chosen[notice.book]
+        for place, notice in notices:
+            book = chosen[place]
             alert = book, self.now // PERIOD if self.books[book][1].period else 0
             assert notice.is_alert
             assert alert not in self.alerts
@@ -44,24 +50,25 @@ class LedgerModel(RuleBasedStateMachine):
 
     @rule(chosen=st.lists(st.integers(0, 2), min_size=1, unique=True), amount=st.integers(1, 12))
     def reserve(self, chosen, amount):
-        books = [self.books[book] for book in chosen]
         fits = all(self.total(book) + amount <= self.books[book][1].limits[0] for book in chosen)
-        charged_at, notices = charge(books, self.now, None, (((0, amount),), True))
-        assert (charged_at is not None) == fits
+        replies = self.apply(chosen, Ledger.charge, (((0, amount),), True), ADMIT)
+        notices = [(place, notice) for place in replies for notice in replies[place].notices]
+        assert any(reply.is_refused for reply in replies.values()) != fits
         if fits:
             self.journal.append({"books": chosen, "amount": amount, "at": self.now})
             self.open.append(self.journal[-1])
             self.note_alerts(chosen, notices)
         else:
-            assert notices[0].used == self.total(chosen[notices[0].book])
+            assert notices[-1][1].used == self.total(chosen[notices[-1][0]])
 
     @precondition(lambda self: self.open)
     @rule(which=st.integers(0, 9), actual=st.integers(0, 14))
     def settle(self, which, actual):
         entry = self.open.pop(which % len(self.open))
         difference = actual - entry["amount"]
-        books = [self.books[book] for book in entry["books"]]
-        notices = correct(books, self.now, None, (((0, difference),), entry["at"]))
+        order = ((0, difference),), entry["at"]
+        replies = self.apply(entry["books"], Ledger.correct, order, APPLY)
+        notices = [(place, notice) for place in replies for notice in replies[place]]
         at = self.now if difference > 0 else entry["at"]
         self.journal.append({**entry, "amount": difference, "at": at})
         self.note_alerts(entry["books"], notices)

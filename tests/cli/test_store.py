@@ -14,7 +14,7 @@ from agentguard import (
     configure,
     guard,
 )
-from agentguard.stores.registry import STORES
+from agentguard.stores.opening import default_store
 from agentguard.testing import Fault, inject_faults
 from tests.support import redis
 from tests.support.kinds import attempt
@@ -31,7 +31,7 @@ def url(request, tmp_path, monkeypatch):
         monkeypatch.setenv("AGENTGUARD_STORE", f"{url}?timeout=20")
         configure(store=f"{url}?timeout=20")
         yield
-        STORES.default().close()
+        default_store().close()
 
 
 def test_shows_and_closes_an_open_breaker(cli, url):

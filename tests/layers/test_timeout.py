@@ -19,7 +19,7 @@ from agentguard import (
     current_call,
     guard,
 )
-from agentguard.layers.timeout import threads
+from agentguard.core import threads
 from tests.support.kinds import PATIENCE, Gate, Script, attempt, in_background, together, until
 
 
@@ -83,7 +83,7 @@ def test_abandoned_threads_are_capped_for_each_tool(gate):
 def test_idle_workers_retire_and_abandoned_ones_let_the_process_exit():
     program = """
 import threading, time, agentguard
-from agentguard.layers.timeout import threads
+from agentguard.core import threads
 threads.IDLE_SECONDS = 0.01
 agentguard.guard(lambda: 1, timeout=20)()
 while threading.active_count() > 1:

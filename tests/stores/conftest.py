@@ -4,7 +4,7 @@ import pytest
 
 from agentguard import configure
 from agentguard._support.ids import unique_id
-from agentguard.stores.registry import STORES
+from agentguard.stores.opening import default_store
 
 
 @pytest.fixture
@@ -19,7 +19,7 @@ def use():
             if isinstance(target, str) and target != "memory://":
                 target = with_options(target, **options)
             configure(store=target)
-            store = STORES.default()
+            store = default_store()
             if store.is_shared:
                 stack.callback(store.close)
             return store

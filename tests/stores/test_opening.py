@@ -26,7 +26,7 @@ from agentguard import (
 )
 from agentguard._support.ids import unique_id
 from agentguard.algorithms.ledger import Allowance, Ledger
-from agentguard.stores.registry import STORES
+from agentguard.stores.opening import default_store, open_store
 from tests.support.kinds import Script, attempt
 from tests.support.redis import HOST, RedisServer
 
@@ -51,16 +51,16 @@ def test_a_tool_that_was_decorated_first_moves_to_the_store(url, use):
 
 def test_the_same_target_is_the_same_store_and_opening_touches_nothing(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    store = STORES.open("sqlite:///guard.db")
-    assert STORES.open(f" SQLite:///{tmp_path}/./guard.db\n") is store
-    assert STORES.open("sqlite:///other.db") is not store
+    store = open_store("sqlite:///guard.db")
+    assert open_store(f" SQLite:///{tmp_path}/./guard.db\n") is store
+    assert open_store("sqlite:///other.db") is not store
     assert list(tmp_path.iterdir()) == []
 
 
 def test_opening_redis_makes_no_connection(own_redis):
     before = own_redis.client.info()["total_connections_received"]
-    assert STORES.open(own_redis.url) is STORES.open(own_redis.url.replace("redis", "valkey") + "/")
-    assert STORES.open(own_redis.client) is STORES.open(own_redis.client)
+    assert open_store(own_redis.url) is open_store(own_redis.url.replace("redis", "valkey") + "/")
+    assert open_store(own_redis.client) is open_store(own_redis.client)
     assert own_redis.client.info()["total_connections_received"] == before
 
 
@@ -161,7 +161,7 @@ def test_redis_keys_are_prefixed_and_only_a_lifetime_budget_never_expires(own_re
     with session("chat"):
         attempt(tool)
     keys = own_redis.client.keys()
-    assert len(keys) == len(STORES.default().keys("")) + 1 == 7
+    assert len(keys) == len(default_store().keys("")) + 1 == 7
     assert all(key.startswith(b"app[1]:") for key in keys)
     assert [key for key in keys if own_redis.client.ttl(key) < 0] == [b"app[1]:budget:ever:"]
 

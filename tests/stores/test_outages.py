@@ -24,7 +24,7 @@ from agentguard import (
     session,
 )
 from agentguard._support.ids import unique_id
-from agentguard.stores import courier
+from agentguard.stores import batcher
 from tests.support.kinds import (
     SINGLE_VALUE_KINDS,
     Gate,
@@ -220,7 +220,7 @@ def priced_once(single, budget):
 @pytest.mark.parametrize("operation", ["bid", "charge", "correct", "end"])
 def test_a_command_whose_reply_was_lost_is_applied_once(proxy, single, operation):
     tool = priced_once(single, budget := Budget(max_cost=5))
-    proxy.lose_reply_to(f'"{operation}",{str(operation[0] == "c").lower()}')
+    proxy.lose_reply_to(f'"{operation}",')
     assert (tool(), tool(), budget.usage.cost) == ("first", "first", 0.5)
     assert proxy.has_struck
 
@@ -228,13 +228,13 @@ def test_a_command_whose_reply_was_lost_is_applied_once(proxy, single, operation
 @pytest.mark.parametrize("operation", ["charge", "correct"])
 def test_a_command_that_arrives_after_it_was_sent_again_is_ignored(proxy, single, operation):
     tool = priced_once(single, budget := Budget(max_cost=5))
-    proxy.hold_back(f'"{operation}",true')
+    proxy.hold_back(f'"{operation}",')
     assert tool() == "first"
     proxy.let_through()
     assert budget.usage.cost == 0.5
 
 
-def test_breaker_limiter_and_budget_take_three_round_trips(proxy, single):
+def test_breaker_limiter_and_budget_take_one_round_trip(proxy, single):
     tool = single.guard(
         Script("ok"),
         circuit_breaker=CircuitBreaker(),
@@ -246,7 +246,7 @@ def test_breaker_limiter_and_budget_take_three_round_trips(proxy, single):
     before = proxy.round_trips
     with session("chat", budget=Budget(max_cost=1)):
         tool()
-    assert proxy.round_trips - before == 3
+    assert proxy.round_trips - before == 1
 
 
 @pytest.mark.parametrize("outage", ["redis paused", "sqlite locked"], indirect=True)
@@ -266,7 +266,7 @@ def test_threads_and_loops_keep_exact_count_while_connections_are_cut(proxy):
     def body(order):
         runs.append(order)
         if order % 7 == 0:
-            proxy.lose_reply_to(('"charge",true', '"correct",true', '"release",false')[order % 3])
+            proxy.lose_reply_to(('"charge",', '"correct",', '"release",')[order % 3])
 
     blocking, awaited = (guard(kind.make(body), **options) for kind in SINGLE_VALUE_KINDS)
 
@@ -293,7 +293,7 @@ async def test_a_loop_that_blocks_holds_no_other_caller_up(shared):
 
 
 def test_the_stores_thread_retires_when_idle_and_comes_back(url, use, monkeypatch):
-    monkeypatch.setattr(courier, "_RETIRE_AFTER", 0.01)
+    monkeypatch.setattr(batcher, "_RETIRE_AFTER", 0.01)
     use(url)
     tool = guard(lambda: "ok", cost=1, budget=Budget(max_cost=2), deadline=10)
     others = set(threading.enumerate())

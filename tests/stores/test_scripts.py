@@ -10,13 +10,15 @@ from agentguard.algorithms import claim, ledger
 from agentguard.algorithms.buckets import Buckets, demand_of
 from agentguard.algorithms.circuit import Circuit, CircuitRules, ProbeTerms, Result
 from agentguard.algorithms.claim import Bid, Claim, Ending
+from agentguard.algorithms.document import Document, Swap
 from agentguard.algorithms.grants import Grants
 from agentguard.algorithms.ledger import UNLIMITED, Allowance, Ledger, entries_of
 from agentguard.algorithms.machine import DAY, FOREVER, Holder
 from agentguard.algorithms.slots import Slots
-from agentguard.core import clock
+from agentguard.algorithms.steps import ADMIT, APPLY, CHECK, apply_steps
+from agentguard.core.runtime import RUNTIME, Clock
+from agentguard.stores.base import Step
 from agentguard.stores.redis import script
-from agentguard.stores.transport import Target
 
 STEPS = 300
 FAR_AHEAD = 4_000_000_000  # So that the server's own clock expires nothing.
@@ -71,10 +73,18 @@ def allowance(rng):
 
 def ledger_step(rng, state, now):
     amounts = [rng.choice(AMOUNTS) * (rng.random() < 0.5) for _ in ledger.RESOURCES]
-    charge = ledger.charge, (entries_of(amounts), rng.random() < 0.5)
+    charge = Ledger.charge, (entries_of(amounts), rng.random() < 0.5)
     differences = entries_of([amount * rng.choice([1, -1, -1]) for amount in amounts])
-    correct = ledger.correct, (differences, now - rng.choice([0, 0.3, 100]))
-    return allowance(rng), *rng.choice([charge, charge, correct, (Ledger.read, None)])
+    correct = Ledger.correct, (differences, now - rng.choice([0, 0.3, 100]))
+    entries, alerted = entries_of(amounts), rng.choice([[], [0, 3]])
+    cancel = Ledger.cancel, (entries, now - rng.choice([0, 100]), alerted)
+    others = [(Ledger.read, None), (Ledger.count, charge[1]), (Ledger.open, entries)]
+    return allowance(rng), *rng.choice([charge] * 4 + [correct, correct, cancel, *others])
+
+
+def document_step(rng, state, now):
+    swap = Swap(rng.choice([state.text, "old"]), rng.choice(['{"a":1}', '"é"']), now + 2)
+    return None, Document.swap, swap
 
 
 MACHINES = {
@@ -84,7 +94,9 @@ MACHINES = {
     Claim: claim_step,
     Grants: grants_step,
     Ledger: ledger_step,
+    Document: document_step,
 }
+ADMISSIONS = (Buckets.take, Circuit.admit, Slots.acquire, Claim.bid, Grants.spend, Ledger.charge)
 
 
 class World:
@@ -97,7 +109,7 @@ class World:
         self.states, self.expiries = {}, {}
         timed = script.source().replace('redis.call("TIME")', 'redis.call("HMGET", "t", "s", "us")')
         monkeypatch.setattr(script, "source", lambda: timed)
-        monkeypatch.setattr(clock, "wall", lambda: self.now)
+        monkeypatch.setattr(RUNTIME, "clock", Clock(wall=lambda: self.now))
         self.store = use(url)
 
     def advance(self, micros):
@@ -116,25 +128,26 @@ class World:
             if self.client:
                 self.client.delete(self.prefix + key)
 
-    def check(self, machine, members, operation, argument):
-        before = [self.states.get(key, machine()) for key, _ in members]
-        books = [
-            (copy.deepcopy(old), rules) for old, (_, rules) in zip(before, members, strict=True)
+    def check(self, asked, mode):
+        """`asked` has a machine, key, rules, operation, argument and `is_binding` for each step."""
+        before = [self.states.get(key, machine()) for machine, key, *_ in asked]
+        after = copy.deepcopy(before)
+        steps = [Step(self.store.cell(*one[:3]), *one[3:]) for one in asked]
+        bound = [
+            (place, operation, after[place], cell.rules, argument, True, is_binding)
+            for place, (cell, operation, argument, is_binding) in enumerate(steps)
         ]
-        cells = [self.store.cell(machine, *member) for member in members]
-        if operation in (ledger.charge, ledger.correct):
-            expected, cell = operation(books, self.now, None, argument), self.store.group(cells)
-        else:
-            expected, cell = operation(books[0][0], self.now, books[0][1], argument), cells[0]
-        reply = cell.apply(operation, argument)
-        if operation is ledger.charge:
-            reply, expected = (reply[0], list(reply[1])), (expected[0], list(expected[1]))
-        assert reply == expected
-        for (key, _), old, (state, rules) in zip(members, before, books, strict=True):
+        expected = apply_steps(bound, self.now, self.now, mode)
+        assert self.store.batch(steps).run(mode) == (self.now, expected, False)
+        for (machine, key, rules, *_), old, state in zip(asked, before, after, strict=True):
             if state != old:
                 self.states[key], self.expiries[key] = state, state.keep_until(self.now, rules)
             self.check_state(machine, key)
         self.expire()
+
+    def draw(self, rng, machine, key):
+        state = self.states.get(key, machine())
+        return machine, key, *MACHINES[machine](rng, state, self.now)
 
     def check_state(self, machine, key):
         expiry = self.expiries.get(key, 0)
@@ -147,25 +160,40 @@ class World:
             assert self.client.pexpiretime(self.prefix + key) == due
 
 
+@pytest.fixture
+def world(url, use, monkeypatch, request):
+    server = request.getfixturevalue("redis_server") if url.startswith("redis") else None
+    return World(url, use, monkeypatch, server)
+
+
+def some_time(rng):
+    is_leap = rng.random() < 0.01
+    return 31 * 86_400 * 10**6 if is_leap else rng.choice([0, 1, 1234, 500_000, -99_999])
+
+
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("machine", MACHINES, ids=lambda machine: machine.kind)
-def test_the_store_agrees_with_the_machine(machine, seed, url, use, monkeypatch, request):
-    server = request.getfixturevalue("redis_server") if url.startswith("redis") else None
-    world, rng = World(url, use, monkeypatch, server), random.Random(seed)
+def test_the_store_agrees_with_the_machine(machine, seed, world):
+    rng = random.Random(seed)
     for _ in range(STEPS):
-        is_leap = rng.random() < 0.01
-        world.advance(
-            31 * 86_400 * 10**6 if is_leap else rng.choice([0, 1, 1234, 500_000, -99_999])
-        )
-        key, other_key = rng.sample(["one", "two"], 2) if machine is Ledger else ("one", "")
-        state = world.states.get(key, machine())
-        rules, operation, argument = MACHINES[machine](rng, state, world.now)
-        members = [(key, rules)]
-        if rng.random() < 0.03:
+        world.advance(some_time(rng))
+        *cell, operation, argument = world.draw(rng, machine, "one")
+        if rng.random() < 0.03 and machine is not Document:
             operation, argument = machine.reset, None
-        elif operation in (ledger.charge, ledger.correct) and rng.random() < 0.5:
-            members.append((other_key, allowance(rng)))
-        world.check(machine, members, operation, argument)
+        world.check([(*cell, operation, argument, True)], APPLY)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_the_store_agrees_on_admissions_that_span_several_states(seed, world):
+    rng = random.Random(seed)
+    for _ in range(2 * STEPS):
+        world.advance(some_time(rng))
+        machines = [*MACHINES, Ledger]
+        drawn = [world.draw(rng, machine, f"state-{n}") for n, machine in enumerate(machines)]
+        admissions = [(*one, rng.random() < 0.8) for one in drawn if one[3] in ADMISSIONS]
+        if admissions:
+            world.check(rng.sample(admissions, len(admissions)), rng.choice([ADMIT, ADMIT, CHECK]))
+        world.check([(*one, True) for one in drawn if one[3] not in ADMISSIONS], APPLY)
 
 
 def test_slots_that_one_batch_takes_and_frees_are_all_stored(shared):
@@ -174,8 +202,9 @@ def test_slots_that_one_batch_takes_and_frees_are_all_stored(shared):
         (Slots.release, "a"),
         (Slots.acquire, "e"),
     ]
-    transport, target = shared.transport, Target(Slots, ((cell.key, cell.rules),))
+    transport = shared.transport
     transport.connect()
-    batch = [transport.prepare(target, step, Holder(name, 600.0)) for step, name in steps]
-    assert transport.send(0, batch) == [True, True, True, False, None, True]
+    batch = [transport.prepare([Step(cell, s, Holder(name, 600.0))], ADMIT) for s, name in steps]
+    replies = [replies and replies[0] for _, replies, _ in transport.send(0, batch)]
+    assert replies == [True, True, True, False, None, True]
     assert set(shared.peek(Slots, cell.key)[0].leases) == {"b", "c", "e"}

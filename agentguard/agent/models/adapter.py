@@ -12,7 +12,7 @@ from agentguard.agent.schemas import api_name
 from agentguard.agent.transcript import Message
 from agentguard.core import settings
 from agentguard.core.call import ToolCall, current_call
-from agentguard.core.drivers import run_sync
+from agentguard.core.sync import run_sync
 from agentguard.errors import ConfigurationError, ValidationError
 from agentguard.guard import guard
 from agentguard.policy import Options

@@ -1,7 +1,6 @@
 """Budgets: reserved before each attempt, and settled after it."""
 
-from agentguard.layers.budget.accounts import usage_of
-from agentguard.layers.budget.layer import Spending
-from agentguard.layers.budget.limits import Budget
+from agentguard.layers.budget.limits import Budget, usage_of
+from agentguard.layers.budget.spending import Spending
 
 __all__ = ["Budget", "Spending", "usage_of"]

@@ -1,20 +1,27 @@
 """A budget's settings."""
 
+import functools
+from collections.abc import Hashable
 from decimal import Decimal
 from typing import Any
 
-from agentguard._support.entries import current_session
+from agentguard import kit
 from agentguard.algorithms.ledger import UNLIMITED, Allowance, Ledger
 from agentguard.algorithms.machine import DAY
-from agentguard.core import settings
-from agentguard.core.lost_sessions import LIMITS_COST, LIMITS_MODEL_CALLS, LIMITS_TOOL_CALLS
-from agentguard.core.session import Session
-from agentguard.core.settings import Duration
-from agentguard.core.usage import Amounts, Usage, to_picos
 from agentguard.errors import ConfigurationError
-from agentguard.stores.base import Cell
-from agentguard.stores.placement import Per, StatefulLayer, anonymous_store
-from agentguard.stores.registry import STORES
+from agentguard.kit import (
+    RUNTIME,
+    Amounts,
+    Cell,
+    Per,
+    Session,
+    StatefulLayer,
+    Store,
+    ToolCall,
+    Usage,
+    lost_sessions,
+    settings,
+)
 
 SESSION_IDLE = 30 * DAY
 """A session's spend is forgotten after this long without a call."""
@@ -45,6 +52,7 @@ class Budget(StatefulLayer):
 
     machine = Ledger
     rules: Allowance
+    _latest_own: tuple[object, Cell] | None = None
 
     @settings.checked
     def __init__(
@@ -57,39 +65,28 @@ class Budget(StatefulLayer):
         max_input_tokens: int | None = None,
         max_output_tokens: int | None = None,
         max_total_tokens: int | None = None,
-        period: Duration | None = None,
+        period: settings.Duration | None = None,
         alert_threshold: float = 0.8,
         name: str | None = None,
         store: Any = None,
         per: Per | None = None,
     ) -> None:
-        self.limits = Amounts(
-            _money("max_cost", max_cost),
-            _count("max_tool_calls", max_tool_calls),
-            _count("max_requests", max_requests),
-            _count("max_input_tokens", max_input_tokens),
-            _count("max_output_tokens", max_output_tokens),
-            _count("max_total_tokens", max_total_tokens),
-        )
-        self.limit_per_call = _money("max_cost_per_call", max_cost_per_call)
-        if min(self.limit_per_call, *self.limits) == UNLIMITED:
-            raise ConfigurationError("a Budget needs a limit, such as max_cost=")
-        threshold = settings.number("alert_threshold", alert_threshold, at_most=1)
-        share, whole = Decimal(repr(threshold)).as_integer_ratio()
-        rules = Allowance(
-            tuple(self.limits),
-            tuple(n if n == UNLIMITED else -(-n * share // whole) for n in self.limits),
-            period=0.0 if period is None else settings.seconds("period", period),
-            idle=SESSION_IDLE if per == "session" else 0.0,
-        )
+        counts = max_tool_calls, max_requests, max_input_tokens, max_output_tokens, max_total_tokens
+        given = per == "session", max_cost, max_cost_per_call, period, alert_threshold, *counts
+        try:
+            terms = _terms(*given)
+        except TypeError:  # One cannot be hashed, and so is not a number either.
+            terms = _terms.__wrapped__(*given)
+        rules, self._own_rules, self.limits, self.limit_per_call, self.reach = terms
         super().__init__(rules, name, store, per)
-        self.key_suffix = f"/{rules.period:.15g}s" if rules.period else ""
-        self._latest_own: Cell | None = None
-        self.reach = (
-            LIMITS_COST * self.caps_cost
-            | LIMITS_TOOL_CALLS * (self.limits.tool_calls != UNLIMITED)
-            | LIMITS_MODEL_CALLS * (min(self.limits[2:]) != UNLIMITED)
-        )
+        if rules.period:
+            self.key_suffix = f"/{rules.period:.15g}s"
+        self.is_a_sessions_own = per is None or per == "session"
+        """Whether, given to a session, it is for that session alone."""
+        self.keeps_the_sessions_total = not rules.period and store is None
+        if not self.is_a_sessions_own:
+            with kit.LOCK:
+                RUNTIME.shared_budgets.add(self)
 
     @property
     def usage(self) -> Usage:
@@ -112,49 +109,100 @@ class Budget(StatefulLayer):
         tokens = min(self.limits.output_tokens, self.limits.total_tokens)
         return self.caps_cost or tokens != UNLIMITED
 
-    @property
-    def is_a_sessions_own(self) -> bool:
-        """Whether, given to a session, it is for that session alone."""
-        return self.per in (None, "session")
-
     def cell_of_session(self, session: Session) -> Cell:
         """Return the ledger of a session that this budget was given to as its own.
 
         It does not depend on this object: a session is entered again with a new, equal budget.
         """
-        rules = self.rules
-        own = Allowance(rules.limits, rules.marks, rules.period, SESSION_IDLE)
-        self._latest_own = session_cell(session, own, self.key_suffix, self._store)
-        return self._latest_own
+        store = self._own_store and self.own_store
+        cell = session_cell(session, self._own_rules, self.key_suffix, store)
+        self._latest_own = RUNTIME.era, cell
+        return cell
+
+    async def shared_cells(self, call: ToolCall, session: Session) -> list[Cell]:
+        """Return the ledgers of a budget that was given to a session, and that others share.
+
+        Unnamed budgets of one scope and period are one total, whichever object stands for it. One
+        that a tool has too also counts towards that tool's total.
+        """
+        per, key = self.per, ""
+        if callable(per):
+            key, per = await kit.scope_key(call, per), None
+        elif per == "tool":
+            key, per = kit.key_part(call.tool_name), None
+        cells = [self.cell(per, session, key=key, store=self.own_store or kit.default_store())]
+        if self.name is None and self.per != "tool":
+            cells += [self.cell(per, session, scope.tool, key=key) for scope in self.scopes[:1]]
+        return cells
+
+    def store(self, default: Store | None = None) -> Store:
+        """One that no tool has, and that sessions share, is in the default store itself."""
+        if self._scopes != () or self.is_a_sessions_own:
+            return super().store(default)
+        return self.own_store or default or kit.default_store()
 
     def visible_cells(self) -> list[Cell]:
-        current = current_session()
-        if self.is_a_sessions_own:
-            for session in current.outwards() if current else ():
-                if self in session.budgets:
-                    return [self.cell_of_session(session)]
-        if self._latest_own is not None and not self.placements:
-            return [self._latest_own]
+        current = kit.current_session()
+        for session in current.outwards() if current and self.is_a_sessions_own else ():
+            if self in session.budgets:
+                return [self.cell_of_session(session)]
+        if self._latest_own and self._latest_own[0] is RUNTIME.era and not self.scopes:
+            return [self._latest_own[1]]
         return super().visible_cells()
 
-    def forget(self) -> None:
-        super().forget()
-        self._latest_own = None
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_latest_own": None}
+
+
+def usage_of(session: Session) -> Usage:
+    total = session_cell(session).apply(Ledger.read)
+    return Usage.of(total if any(total) else free_calls_cell(session).apply(Ledger.read))
 
 
 def session_cell(
-    session: Session, rules: Allowance = _NO_LIMITS, suffix: str = "", store: Any = None
+    session: Session, rules: Allowance = _NO_LIMITS, suffix: str = "", store: Store | None = None
 ) -> Cell:
     """Return a session's ledger, which is kept whether or not the session has a budget."""
     key = f"{Ledger.kind}:{suffix}:session={session.key}"
     if session.id is None:
-        return anonymous_store(session).cell(Ledger, key, rules, pinned=True)
-    return (store or STORES.default()).cell(Ledger, key, rules)
+        return kit.memory_of(session).cell(Ledger, key, rules, pinned=True)
+    return (store or kit.default_store()).cell(Ledger, key, rules)
+
+
+def free_calls_cell(session: Session) -> Cell:
+    """Return the count of a named session's free calls, which goes with the session object."""
+    return kit.memory_of(session).cell(Ledger, "free calls", _NO_LIMITS, pinned=True)
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _terms(
+    is_per_session: bool, cost: Any, per_call: Any, period: Any, threshold: Any, *counts: Hashable
+) -> tuple[Allowance, Allowance, Amounts, int, int]:
+    """Check a budget's figures. Programs make an equal budget for each request, so it is cached."""
+    names = (f"max_{resource}" for resource in Amounts._fields[1:])
+    limits = Amounts(_money("max_cost", cost), *map(_count, names, counts))
+    limit_per_call = _money("max_cost_per_call", per_call)
+    if min(limit_per_call, *limits) == UNLIMITED:
+        raise ConfigurationError("a Budget needs a limit, such as max_cost=")
+    threshold = settings.number("alert_threshold", threshold, at_most=1)
+    share, whole = Decimal(repr(threshold)).as_integer_ratio()
+    rules = Allowance(
+        tuple(limits),
+        tuple(n if n == UNLIMITED else -(-n * share // whole) for n in limits),
+        period=0.0 if period is None else settings.seconds("period", period),
+        idle=SESSION_IDLE if is_per_session else 0.0,
+    )
+    reach = (
+        lost_sessions.LIMITS_COST * (min(limits.cost, limit_per_call) != UNLIMITED)
+        | lost_sessions.LIMITS_TOOL_CALLS * (limits.tool_calls != UNLIMITED)
+        | lost_sessions.LIMITS_MODEL_CALLS * (min(limits[2:]) != UNLIMITED)
+    )
+    return rules, rules._replace(idle=SESSION_IDLE), limits, limit_per_call, reach
 
 
 def _money(name: str, dollars: float | Decimal | None) -> int:
-    return UNLIMITED if dollars is None else to_picos(name, dollars)
+    return UNLIMITED if dollars is None else kit.to_picos(name, dollars)
 
 
-def _count(name: str, value: int | None) -> int:
+def _count(name: str, value: Any) -> int:
     return UNLIMITED if value is None else settings.count(name, value, minimum=0)

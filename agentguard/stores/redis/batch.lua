@@ -1,6 +1,7 @@
 -- Runs a batch of operations, unless its sender has given up on it.
 -- KEYS: the sender's receipt, then the states of each request in turn.
 -- ARGV: the batch's number, then the requests. With no requests, it recalls that batch.
+-- It returns JSON: the time in seconds and microseconds, then each request's places and replies.
 
 -- cjson would cut a number to 14 digits.
 local function to_json(value)
@@ -15,46 +16,56 @@ local function to_json(value)
   return "[" .. table.concat(parts, ",") .. "]"
 end
 
-local function load(machine, key, stored)
-  if stored == nil then stored = redis.pcall("GET", key) end
-  if not stored then return machine.fresh() end
-  local is_readable, version, state = pcall(cmsgpack.unpack, stored)
-  if is_readable and version == FORMAT and type(state) == "table" then return state end
-  local is_newer = is_readable and type(state) == "table" and type(version) == "number"
-  return nil, { key = key, format = is_newer and version or 0 }
-end
+-- Each state is read once in a batch, and written once at its end.
+local machines, books = {}, {}
 
--- It writes nothing itself: `changed` gets the new state, or false to delete it.
-local function save(machine, book, now, changed, expiries)
-  local state, rules, key, before = unpack(book)
-  local after = cmsgpack.pack(FORMAT, state)
-  if after ~= before then
-    expiries[key] = machine.keep_until(state, now, rules)
-    changed[key] = expiries[key] > now and after
-  end
-end
-
--- Slots grow with their holders, so they stay unpacked in `open_slots` until the batch ends.
-local function run(machine, request, first_key, now, changed, expiries, open_slots)
-  local name, is_group, all_rules, argument = request[2], request[3], request[4], request[5]
-  local books = {}
-  for index = 1, #all_rules do
-    local key = KEYS[first_key + index]
-    books[index] = open_slots[key]
-    if not books[index] then
-      local state, problem = load(machine, key, changed[key])
-      if problem then return problem end
-      books[index] = { state, all_rules[index], key, cmsgpack.pack(FORMAT, state) }
+local function open(kind, key)
+  local machine, state = machines[kind] or machine_of(kind), nil
+  machines[kind] = machine
+  local stored = redis.pcall("GET", key)
+  if stored then
+    local is_readable, version
+    is_readable, version, state = pcall(cmsgpack.unpack, stored)
+    if not (is_readable and version == FORMAT and type(state) == "table") then
+      local is_newer = is_readable and type(state) == "table" and type(version) == "number"
+      return nil, { key = key, format = is_newer and version or 0 }
     end
   end
-  if name == "peek" then return { books[1][1], now } end
-  local reply = machine[name](is_group and books or books[1][1], now, all_rules[1], argument)
-  if request[1] == "slots" then
-    open_slots[books[1][3]] = books[1]
-  else
-    for index = 1, #books do save(machine, books[index], now, changed, expiries) end
+  state = state or machine.fresh()
+  books[key] = { machine = machine, state = state, before = cmsgpack.pack(FORMAT, state) }
+  return books[key]
+end
+
+-- A request is a mode and then steps, as in `algorithms/steps.py`. A step is its machine's kind,
+-- operation, rules and argument, and whether it can refuse.
+local function run(request, keys_before, now)
+  local mode, opened, replies, admitted = request[1], {}, {}, 0
+  for place = 1, #request - 1 do
+    local key, problem = KEYS[keys_before + place], nil
+    opened[place] = books[key]
+    if not opened[place] then opened[place], problem = open(request[place + 1][1], key) end
+    if problem then return to_json(problem) end
   end
-  return reply == nil and NULL or reply
+  local text = ""
+  for place, book in ipairs(opened) do
+    local step, reply = request[place + 1], book.state
+    if step[2] ~= "peek" then
+      book.rules = step[3]
+      reply = book.machine[step[2]](book.state, now, step[3], step[4])
+    end
+    if reply ~= nil then
+      replies[place], text = reply, text .. "," .. (place - 1) .. "," .. to_json(reply)
+      if mode ~= "apply" and step[5] and book.machine.refuses(reply) then break end
+    end
+    admitted = place
+  end
+  for place = 1, (mode == "check" or admitted < #opened) and admitted or 0 do
+    local book, step, reply = opened[place], request[place + 1], replies[place]
+    if reply == nil or not book.machine.refuses(reply) then
+      book.machine.take_back(book.state, now, step[3], step[4], reply)
+    end
+  end
+  return "[" .. string.sub(text, 2) .. "]"
 end
 
 local function leave_receipt(number, replies)
@@ -70,27 +81,29 @@ if #ARGV == 1 then return leave_receipt(number, "null") end
 
 local time = redis.call("TIME")
 local now = time[1] + time[2] / 1e6
-local changed, expiries, open_slots, replies = {}, {}, {}, {}
-local first_key, kind, machine = 1, nil, nil
+local replies, keys_before = { time[1], time[2] }, 1
 for index = 2, #ARGV do
   local request = cjson.decode(ARGV[index])
-  if request[1] ~= kind then kind, machine = request[1], machine_of(request[1]) end
-  local has_run, reply = pcall(run, machine, request, first_key, now, changed, expiries, open_slots)
-  replies[index - 1] = to_json(not has_run and { error = tostring(reply) } or reply)
-  first_key = first_key + #request[4]
+  local has_run, reply = pcall(run, request, keys_before, now)
+  replies[index + 1] = has_run and reply or to_json({ error = tostring(reply) })
+  keys_before = keys_before + #request - 1
 end
-for _, book in pairs(open_slots) do save(machine_of("slots"), book, now, changed, expiries) end
 replies = "[" .. table.concat(replies, ",") .. "]"
 
--- A server that is full or read-only refuses the first write, so nothing is half done.
-if next(changed) then leave_receipt(number, replies) end
-for key, state in pairs(changed) do
-  if not state then
-    redis.call("DEL", key)
-  elseif expiries[key] >= NEVER then
-    redis.call("SET", key, state)
-  else
-    redis.call("SET", key, state, "PXAT", string.format("%d", math.ceil(expiries[key] * 1000)))
+local has_receipt = false
+for key, book in pairs(books) do
+  local after = cmsgpack.pack(FORMAT, book.state)
+  if after ~= book.before then
+    -- A server that is full or read-only refuses the first write, so nothing is half done.
+    has_receipt = has_receipt or leave_receipt(number, replies)
+    local expires = book.machine.keep_until(book.state, now, book.rules)
+    if expires <= now then
+      redis.call("DEL", key)
+    elseif expires >= NEVER then
+      redis.call("SET", key, after)
+    else
+      redis.call("SET", key, after, "PXAT", string.format("%d", math.ceil(expires * 1000)))
+    end
   end
 end
 return replies

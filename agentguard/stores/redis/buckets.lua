@@ -22,14 +22,16 @@ function Buckets.take(self, now, rates, demand)
       wait = math.max(wait, (level - size) / refill)
     end
   end
-  if wait > 0 then put_back(self, rates, demand) end
-  return wait
+  if wait > 0 then
+    put_back(self, rates, demand)
+    return wait
+  end
 end
 
 function Buckets.wait_for(self, now, rates, demand)
   local wait = Buckets.take(self, now, rates, demand)
-  if wait == 0 then put_back(self, rates, demand) end
-  return wait
+  if not wait then put_back(self, rates, demand) end
+  return wait or 0
 end
 
 function Buckets.give_back(self, now, rates, demand)
@@ -48,5 +50,9 @@ function Buckets.keep_until(self, _, rates)
   end
   return self.updated + longest
 end
+
+function Buckets.refuses() return true end
+
+Buckets.take_back = Buckets.give_back
 
 return Buckets

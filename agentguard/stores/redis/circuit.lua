@@ -35,12 +35,14 @@ end
 
 function Circuit.admit(self, now, rules, terms)
   if self.phase == "closed" then
-    return { self.generation, 0, 0, self.failures > 0 or rules.failure_rate ~= NULL }
+    local success_matters = self.failures > 0 or rules.failure_rate ~= NULL
+    if self.generation == 0 and not success_matters then return end
+    return { self.generation, 0, 0, success_matters }
   end
   local changed_to = ""
   if self.phase == "open" then
     local wait = self.opened_at + rules.recovery_timeout - now
-    if wait > 0 then return { self.generation, wait } end
+    if wait > ON_TIME then return { self.generation, wait } end
     changed_to = become(self, "half_open")
   end
   local wait = math.min(self.probe_lease_ends, self.probe_hangs_at) - now
@@ -69,7 +71,7 @@ function Circuit.renew(self, now, _, renewal)
 end
 
 function Circuit.read(self, now, rules)
-  local is_due = self.phase == "open" and now >= self.opened_at + rules.recovery_timeout
+  local is_due = self.phase == "open" and self.opened_at + rules.recovery_timeout - now <= ON_TIME
   return is_due and "half_open" or self.phase
 end
 
@@ -80,6 +82,12 @@ end
 function Circuit.keep_until(self, now, rules)
   local is_fresh = self.generation == 0 and self.failures == 0 and self.recent == ""
   return is_fresh and now or now + rules.recovery_timeout + DAY
+end
+
+function Circuit.refuses(ticket) return ticket[2] > 0 end
+
+function Circuit.take_back(self, _, _, _, ticket)
+  if ticket and ticket[3] ~= 0 then self.probe_lease_ends = 0 end
 end
 
 return Circuit

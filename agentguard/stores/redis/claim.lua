@@ -57,4 +57,10 @@ function Claim.keep_until(self)
   return self.expires
 end
 
+function Claim.refuses(standing) return standing[1] ~= "yours" end
+
+function Claim.take_back(self, now, ttl, bid)
+  Claim["end"](self, now, ttl, { bid[1][1], "free", NO_RESULT })
+end
+
 return Claim

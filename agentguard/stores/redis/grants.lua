@@ -34,4 +34,8 @@ function Grants.keep_until(self, now)
   return #self.open > 0 and self.expires or now
 end
 
+function Grants.refuses(is_spent) return not is_spent end
+
+Grants.take_back = Grants.restore
+
 return Grants

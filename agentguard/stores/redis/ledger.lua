@@ -45,69 +45,90 @@ local function begin(self, now, rules)
   end
 end
 
--- The rules leave out the limits and marks that are unlimited.
-local unlimited = UNLIMITED
-local function bound(bounds, resource)
-  return bounds[resource] or unlimited
+-- The rules give false for the limits and marks that are unlimited.
+local function reaches(amount, bound)
+  return bound and compare(amount, bound) >= 0
 end
 
-local function add_alerts(books, notices)
-  for book, pair in ipairs(books) do
-    local ledger, rules = unpack(pair)
-    for resource, used in ipairs(ledger.used) do
-      local mark = bound(rules.marks, resource)
-      local is_reached = used ~= 0 and compare(used, mark) >= 0
-      if is_reached and compare(ledger.alerted[resource], mark) ~= 0 then
-        ledger.alerted[resource] = mark
-        notices[#notices + 1] = { book - 1, resource - 1, used, true }
-      end
+local function add_alerts(self, rules, notices)
+  for resource, used in ipairs(self.used) do
+    local mark = rules.marks[resource]
+    if used ~= 0 and reaches(used, mark) and compare(self.alerted[resource], mark) ~= 0 then
+      self.alerted[resource] = mark
+      notices[#notices + 1] = { resource - 1, used, true }
     end
   end
   return notices
 end
 
-function Ledger.charge(books, now, _, order)
-  local entries, is_final = unpack(order)
-  local near_a_limit, passed, refusals = false, {}, {}
-  for book, pair in ipairs(books) do
-    local ledger, rules = unpack(pair)
-    if now >= ledger.ends then
-      begin(ledger, now, rules)
-    elseif rules.idle > 0 and rules.period == 0 then
-      ledger.ends = now + rules.idle
-    end
-    for _, entry in ipairs(entries) do
-      local resource = entry[1] + 1
-      local total = add(ledger.used[resource], entry[2])
-      near_a_limit = near_a_limit or compare(total, bound(rules.marks, resource)) >= 0
-      if compare(total, bound(rules.limits, resource)) > 0 then
-        passed[#passed + 1] = { book - 1, entry[1], ledger.used[resource], false }
-        if rules.enforced then refusals[#refusals + 1] = passed[#passed] end
-      end
-    end
-  end
-  if #refusals > 0 then return { NULL, refusals } end
-  for _, pair in ipairs(books) do
-    local used = pair[1].used
-    for _, entry in ipairs(entries) do used[entry[1] + 1] = add(used[entry[1] + 1], entry[2]) end
-  end
-  return { now, near_a_limit and is_final and add_alerts(books, passed) or passed }
+local function add_above_zero(self, resource, amount)
+  local total = add(self.used[resource], amount)
+  self.used[resource] = compare(total, 0) > 0 and total or 0
 end
 
-function Ledger.correct(books, now, _, order)
-  local differences, charged_at = unpack(order)
-  for _, pair in ipairs(books) do
-    local ledger, rules = unpack(pair)
-    if now >= ledger.ends then begin(ledger, now, rules) end
-    for _, entry in ipairs(differences) do
-      local resource, amount = entry[1] + 1, entry[2]
-      if compare(amount, 0) > 0 or charged_at >= ledger.since then
-        local total = add(ledger.used[resource], amount)
-        ledger.used[resource] = compare(total, 0) > 0 and total or 0
-      end
+function Ledger.charge(self, now, rules, order)
+  local entries, is_near_a_limit, passed = order[1], false, {}
+  if now >= self.ends then
+    begin(self, now, rules)
+  elseif rules.idle > 0 and rules.period == 0 then
+    self.ends = now + rules.idle
+  end
+  local used = self.used
+  for _, entry in ipairs(entries) do
+    local resource = entry[1] + 1
+    local total, limit = add(used[resource], entry[2]), rules.limits[resource]
+    if reaches(total, rules.marks[resource]) then
+      is_near_a_limit = true
+      if compare(total, limit) > 0 then passed[#passed + 1] = { entry[1], used[resource], false } end
     end
   end
-  return add_alerts(books, {})
+  if #passed > 0 and rules.enforced then return { true, passed } end
+  for _, entry in ipairs(entries) do used[entry[1] + 1] = add(used[entry[1] + 1], entry[2]) end
+  if is_near_a_limit and order[2] then add_alerts(self, rules, passed) end
+  if #passed > 0 then return { false, passed } end
+end
+
+function Ledger.count(self, now, rules, order)
+  if now < self.ends then Ledger.charge(self, now, rules, order) end
+end
+
+function Ledger.open(self, now, rules, entries)
+  if now >= self.ends then Ledger.charge(self, now, rules, { entries, false }) end
+end
+
+function Ledger.correct(self, now, rules, order)
+  local differences, charged_at = unpack(order)
+  for _, entry in ipairs(differences) do
+    if now >= self.ends and compare(entry[2], 0) > 0 then begin(self, now, rules) end
+  end
+  for _, entry in ipairs(differences) do
+    if compare(entry[2], 0) > 0 or charged_at >= self.since then
+      add_above_zero(self, entry[1] + 1, entry[2])
+    end
+  end
+  return now < self.ends and add_alerts(self, rules, {}) or {}
+end
+
+local function negated(amount)
+  if type(amount) == "number" then return -amount end
+  return add({ -amount[1] - 1, LIMB - 1 - amount[2], LIMB - 1 - amount[3] }, 1)
+end
+
+function Ledger.cancel(self, _, _, order)
+  local entries, charged_at, alerted = unpack(order)
+  if charged_at < self.since then return end
+  for _, entry in ipairs(entries) do add_above_zero(self, entry[1] + 1, negated(entry[2])) end
+  for _, resource in ipairs(alerted) do self.alerted[resource + 1] = -1 end
+end
+
+function Ledger.refuses(statement) return statement[1] end
+
+function Ledger.take_back(self, now, rules, order, statement)
+  local alerted = {}
+  for _, notice in ipairs(statement and statement[2] or {}) do
+    if notice[3] then alerted[#alerted + 1] = notice[1] end
+  end
+  Ledger.cancel(self, now, rules, { order[1], now, alerted })
 end
 
 function Ledger.read(self, now)

@@ -5,14 +5,17 @@ import re
 from importlib import resources
 
 from agentguard.algorithms.buckets import SLACK, Buckets
-from agentguard.algorithms.circuit import Circuit
+from agentguard.algorithms.circuit import ON_TIME, Circuit
 from agentguard.algorithms.claim import KEEP_UNKNOWN, Claim
+from agentguard.algorithms.document import Document
 from agentguard.algorithms.grants import Grants
-from agentguard.algorithms.ledger import UNLIMITED, Ledger
+from agentguard.algorithms.ledger import Ledger
 from agentguard.algorithms.machine import DAY, FOREVER
 from agentguard.algorithms.slots import Slots
-from agentguard.stores.redis.wire import LIMB, to_limbs
+from agentguard.stores.redis.wire import LIMB
 from agentguard.stores.transport import FORMAT, RECALL_LIMIT
+
+MACHINES = (Buckets, Circuit, Ledger, Slots, Claim, Grants, Document)
 
 _CONSTANTS = {
     "DAY": DAY,
@@ -22,9 +25,9 @@ _CONSTANTS = {
     "LIMB": LIMB,
     "NEVER": 2**53 // 1000,  # Later than this, a time in milliseconds is no longer exact.
     "NULL": "cjson.null",
+    "ON_TIME": ON_TIME,
     "RECEIPT_SECONDS": f"'{RECALL_LIMIT + 60:.0f}'",
     "SLACK": SLACK,
-    "UNLIMITED": str(to_limbs(UNLIMITED)).replace("[", "{").replace("]", "}"),
 }
 
 
@@ -33,7 +36,7 @@ def source() -> str:
     # Each in a branch, so that a batch pays only for the machines that it uses.
     branches = "".join(
         f'if kind == "{machine.kind}" then\n{_read(machine.__name__.lower())}end\n'
-        for machine in (Buckets, Circuit, Claim, Grants, Ledger, Slots)
+        for machine in MACHINES
     )
     text = f"local function machine_of(kind)\n{branches}end\n{_read('batch')}"
     # Written out, because Redis would set up a variable anew in every run.

@@ -43,4 +43,8 @@ function Slots.keep_until(self)
   return latest
 end
 
+function Slots.refuses(is_taken) return not is_taken end
+
+Slots.take_back = Slots.release
+
 return Slots

@@ -1,4 +1,4 @@
-"""Runs each batch as one script, on the server's clock."""
+"""Runs each batch as one script, on the server's clock, over a connection of redis-py's."""
 
 import json
 import re
@@ -7,21 +7,28 @@ from typing import Any
 
 from agentguard._support.ids import unique_id
 from agentguard._support.redaction import REDACTED
+from agentguard.algorithms.claim import Claim
+from agentguard.algorithms.machine import Machine
 from agentguard.errors import ConfigurationError
-from agentguard.stores.base import Operation
+from agentguard.stores.base import Step
 from agentguard.stores.redis import script
-from agentguard.stores.redis.channel import Channel, word
 from agentguard.stores.redis.connections import Connector
 from agentguard.stores.redis.wire import Request, request_for
-from agentguard.stores.transport import FORMAT, Target, Transport
+from agentguard.stores.transport import FORMAT, Transport
 from agentguard.stores.urls import Address
 
 _RECEIPT = "~receipt:"
+_FITS_THE_BUFFER = 4096
 _from_json = json.JSONDecoder().raw_decode
 
 
 class RedisTransport(Transport):
-    _channel: Channel
+    """`is_connected` is false during an exchange, so one that is cut short is never continued.
+
+    A new connection has no reply left unread, loads the script again, and finds a new primary.
+    """
+
+    _connection: Any = None
 
     def __init__(self, address: Address) -> None:
         self._connector = Connector(address.place, address.timeout)
@@ -30,38 +37,43 @@ class RedisTransport(Transport):
         self._prefix = address.prefix
         self.start_afresh()
 
-    def prepare(self, target: Target, operation: Operation[Any], argument: Any) -> Request:
-        return request_for(self._prefix, target, operation, argument)
+    def can_run(self, machine: type[Machine]) -> bool:
+        return machine in script.MACHINES
+
+    def prepare(self, steps: Sequence[Step], mode: str) -> Request:
+        return request_for(self._prefix, steps, mode)
 
     def connect(self) -> None:
-        connection = self._connector.connect()
-        try:
-            self._channel = Channel(connection, script.source())
-        except BaseException:
-            connection.disconnect()
-            raise
+        self.close()
+        self._connection = connection = self._connector.connect()
+        connection.send_command("SCRIPT", "LOAD", script.source())
+        self._script = connection.read_response()
         self.is_connected = True
 
     def send(self, number: int, requests: Sequence[Request]) -> list[Any]:
-        return list(map(self._outcome, requests, self._exchange(self._pack(number, requests))))
+        self._write(number, requests)
+        outcomes = self._read(requests)
+        assert outcomes is not None
+        return outcomes
 
-    def start(self, number: int, requests: Sequence[Request]) -> bool:
-        if self._channel.is_quick(call := self._pack(number, requests)):
-            with self:
-                self._channel.write(call)
-                self._is_reply_due = True
+    def start(self, number: int, request: Request) -> bool:
+        # A key's result may be large, and reading it would block until all of it had come.
+        is_small = len(request.text) + sum(map(len, request.keys)) < _FITS_THE_BUFFER
+        if is_small and request.steps[0].operation is not Claim.bid:
+            self._write(number, [request])
+            self._is_reply_due = self.is_connected = True
         return self._is_reply_due
 
     def has_reply(self) -> bool:
-        with self:
-            return self._is_reply_due and self._channel.poll()
-
-    def fileno(self) -> int:
-        return self._channel.fileno()
+        self.is_connected = False
+        has_reply = self._is_reply_due and self._connection.can_read(0)
+        self.is_connected = self._is_reply_due
+        return bool(has_reply)
 
     def recall(self, number: int, requests: Sequence[Request]) -> list[Any] | None:
-        replies = self._exchange(None if self._is_reply_due else self._pack(number, ()))
-        return None if replies is None else list(map(self._outcome, requests, replies))
+        if not self._is_reply_due:
+            self._write(number, ())
+        return self._read(requests)
 
     def keys(self, prefix: str) -> list[str]:
         pattern = re.sub(r"[\\*?\[\]]", r"\\\g<0>", self._prefix + prefix).encode() + b"*"
@@ -77,49 +89,47 @@ class RedisTransport(Transport):
         return sorted(key for key in found if not key.startswith(_RECEIPT))
 
     def close(self) -> None:
-        was_connected, self.is_connected, self._is_reply_due = self.is_connected, False, False
-        if was_connected:
-            self._channel.close()
+        self.is_connected = self._is_reply_due = False
+        connection, self._connection = self._connection, None
+        if connection is not None:
+            connection.disconnect()
 
     def start_afresh(self) -> None:
         self.close()  # redis-py shuts a socket down only in the process that opened it.
-        self._receipt = word(f"{self._prefix}{_RECEIPT}{unique_id()}".encode())
+        self._receipt = f"{self._prefix}{_RECEIPT}{unique_id()}".encode()
 
     def explain(self, error: Exception) -> str:
         if password := self._connector.password:
             error = Exception(str(error).replace(str(password), REDACTED))
         return super().explain(error)
 
-    def __enter__(self) -> None:
-        """Any error within the block closes the connection.
-
-        A new one has no reply left unread, loads the script again, and finds a new primary.
-        """
-
-    def __exit__(self, error_type: object, *_: object) -> None:
-        if error_type is not None:
-            self.close()
-
-    def _pack(self, number: int, requests: Sequence[Request]) -> bytes:
-        key_count, words, texts = 1, [self._receipt], [word(b"%d" % number)]
+    def _write(self, number: int, requests: Sequence[Request]) -> None:
+        keys, texts = [self._receipt], [b"%d" % number]
         for request in requests:
-            key_count += request.key_count
-            words.append(request.keys)
+            keys += request.keys
             texts.append(request.text)
-        return self._channel.pack(key_count, len(texts), b"".join(words + texts))
+        connection, self.is_connected = self._connection, False
+        command = connection.pack_command(
+            b"EVALSHA", self._script, b"%d" % len(keys), *keys, *texts
+        )
+        connection.send_packed_command(command, check_health=False)
 
-    def _exchange(self, call: bytes | None) -> Any:
-        """Return the reply to this call, or with None, to the one that was started."""
-        with self:
-            if call is not None:
-                self._channel.write(call)
-            self._is_reply_due = False
-            return _from_json(self._channel.read())[0]
+    def _read(self, requests: Sequence[Request]) -> list[Any] | None:
+        self.is_connected = self._is_reply_due = False
+        answers = _from_json(self._connection.read_response().decode("utf-8", "replace"))[0]
+        self.is_connected = True
+        if answers is None:
+            return None
+        now = answers[0] + answers[1] / 1e6
+        return [
+            self._problem(answer)
+            if type(answer) is dict
+            else (now, asked.replies_in(answer), False)
+            for asked, answer in zip(requests, answers[2:], strict=True)
+        ]
 
-    def _outcome(self, request: Request, reply: Any) -> Any:
-        if not isinstance(reply, dict):
-            return request.read_reply(reply)
-        if "error" in reply:
-            return ConfigurationError(f"{self.label} could not run an operation: {reply['error']}")
-        is_newer = reply["format"] > FORMAT
-        return self.too_new(reply["format"]) if is_newer else self.unreadable(reply["key"])
+    def _problem(self, answer: dict[str, Any]) -> ConfigurationError:
+        if "error" in answer:
+            return ConfigurationError(f"{self.label} could not run an operation: {answer['error']}")
+        is_newer = answer["format"] > FORMAT
+        return self.too_new(answer["format"]) if is_newer else self.unreadable(answer["key"])

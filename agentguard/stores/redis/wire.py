@@ -1,21 +1,20 @@
-"""Turns operations into the JSON that the script takes, and its JSON into the machines' replies."""
+"""Turns steps into the JSON that the script takes, and its JSON into the machines' replies."""
 
 import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from agentguard.algorithms import ledger
 from agentguard.algorithms.buckets import Buckets
 from agentguard.algorithms.circuit import Circuit, CircuitRules, Ticket
 from agentguard.algorithms.claim import Claim, Ending, Standing
-from agentguard.algorithms.ledger import UNLIMITED, Allowance, Ledger, Notice
+from agentguard.algorithms.ledger import UNLIMITED, Allowance, Entries, Ledger, Notice, Statement
 from agentguard.algorithms.machine import Machine
 from agentguard.algorithms.slots import Slots
+from agentguard.algorithms.steps import Replies
 from agentguard.core.usage import Amounts
-from agentguard.stores.base import Operation
-from agentguard.stores.redis.channel import word
-from agentguard.stores.transport import Target, peek
+from agentguard.stores.base import Step
+from agentguard.stores.transport import peek
 
 LIMB = 2**52
 _LARGEST = 2**140  # Far above `UNLIMITED`, with room for sums in the highest limb.
@@ -24,24 +23,38 @@ _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False, allow_n
 
 
 class Request(NamedTuple):
-    key_count: int
-    keys: bytes
+    keys: list[bytes]
     text: bytes
-    read_reply: Callable[[Any], Any]
+    steps: Sequence[Step]
+
+    def replies_in(self, answer: list[Any]) -> Replies:
+        """Read the script's answer, in which each place is followed by its reply."""
+        if not answer:
+            return None
+        pairs = zip(answer[::2], answer[1::2], strict=True)
+        return {place: _reply(self.steps[place], reply) for place, reply in pairs}
 
 
-def request_for(prefix: str, target: Target, operation: Operation[Any], argument: Any) -> Request:
+def request_for(prefix: str, steps: Sequence[Step], mode: str) -> Request:
+    text = f'["{mode}",{",".join(map(_step, steps))}]'
+    return Request([(prefix + step.cell.key).encode() for step in steps], text.encode(), steps)
+
+
+def _step(step: Step) -> str:
+    cell, operation, argument, is_binding = step
     if write := _ARGUMENTS.get(operation):
         argument = write(argument)
-    keys = b"".join([word((prefix + key).encode()) for key, _ in target.members])
-    all_rules = [rules for _, rules in target.members]
-    machine: Any = target.machine
-    head, read_reply = _fixed_parts(machine, operation, target.is_group, *all_rules)
-    text = word(f"{head},{_to_json(argument)}]".encode())
-    return Request(len(all_rules), keys, text, read_reply)
+    head = f'"{cell.machine.kind}","{operation.__name__}",{_rules(cell.rules)}'
+    return f"[{head},{_to_json(argument)},{'true' if is_binding else 'false'}]"
 
 
-def to_limbs(amount: int) -> int | list[int]:
+def _reply(step: Step, reply: Any) -> Any:
+    if step.operation is peek:
+        return _state(step.cell.machine, reply)
+    return read(reply) if (read := _REPLIES.get(step.operation)) else reply
+
+
+def _to_limbs(amount: int) -> int | list[int]:
     if -LIMB < amount < LIMB:
         return amount
     rest, low = divmod(max(-_LARGEST, min(amount, _LARGEST)), LIMB)
@@ -52,37 +65,23 @@ def _from_limbs(amount: int | list[int]) -> int:
     return amount if isinstance(amount, int) else (amount[0] * LIMB + amount[1]) * LIMB + amount[2]
 
 
-@functools.lru_cache(maxsize=1024)
-def _fixed_parts(
-    machine: Any, operation: Operation[Any], is_group: bool, *all_rules: Any
-) -> tuple[str, Callable[[Any], Any]]:
-    """Return the request up to its argument, and the function that reads its reply."""
-    head = _to_json([machine.kind, operation.__name__, is_group, list(map(_rules, all_rules))])
-    if operation is peek:
-        return head[:-1], lambda reply: (_state(machine, reply[0]), reply[1])
-    return head[:-1], _REPLIES.get(operation, lambda reply: reply)
-
-
-def _rules(rules: Any) -> Any:
-    if isinstance(rules, CircuitRules):
-        return rules._asdict()
+@functools.lru_cache(maxsize=1024, typed=True)
+def _rules(rules: Any) -> str:
     if isinstance(rules, Allowance):
-        return {
-            "limits": _bounds(rules.limits),
-            "marks": _bounds(rules.marks),
-            "period": rules.period,
-            "idle": rules.idle,
-            "enforced": rules.enforced,
-        }
-    return rules
+        rules = rules._asdict() | {"limits": _bounds(rules.limits), "marks": _bounds(rules.marks)}
+    return _to_json(rules._asdict() if isinstance(rules, CircuitRules) else rules)
 
 
 def _bounds(amounts: tuple[int, ...]) -> list[Any]:
-    return [amount != UNLIMITED and to_limbs(amount) for amount in amounts]
+    return [amount != UNLIMITED and _to_limbs(amount) for amount in amounts]
 
 
-def _order(order: tuple[ledger.Entries, Any]) -> Any:
-    return [(resource, to_limbs(amount)) for resource, amount in order[0]], order[1]
+def _entries(entries: Entries) -> Any:
+    return [(resource, _to_limbs(amount)) for resource, amount in entries]
+
+
+def _order(order: tuple[Any, ...]) -> Any:
+    return _entries(order[0]), *order[1:]
 
 
 def _ending(ending: Ending) -> Any:
@@ -94,7 +93,7 @@ def _standing(reply: list[str]) -> Standing:
 
 
 def _notices(notices: list[Any]) -> list[Notice]:
-    return [Notice(book, item, _from_limbs(used), alert) for book, item, used, alert in notices]
+    return [Notice(resource, _from_limbs(used), is_alert) for resource, used, is_alert in notices]
 
 
 def _state(machine: type[Machine], fields: dict[str, Any]) -> Machine:
@@ -108,13 +107,13 @@ def _state(machine: type[Machine], fields: dict[str, Any]) -> Machine:
 
 
 _ARGUMENTS: dict[Any, Callable[[Any], Any]] = {
-    ledger.charge: _order,
-    ledger.correct: _order,
+    **dict.fromkeys((Ledger.charge, Ledger.count, Ledger.correct, Ledger.cancel), _order),
+    Ledger.open: _entries,
     Claim.end: _ending,
 }
 _REPLIES: dict[Any, Callable[[Any], Any]] = {
-    ledger.charge: lambda reply: (reply[0], _notices(reply[1])),
-    ledger.correct: _notices,
+    Ledger.charge: lambda reply: Statement(reply[0], _notices(reply[1])),
+    Ledger.correct: _notices,
     Ledger.read: lambda reply: Amounts(*map(_from_limbs, reply)),
     Buckets.take: float,
     Buckets.wait_for: float,

@@ -6,8 +6,9 @@ whether it ran.
 
 import collections
 import contextlib
+import itertools
 import math
-import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from time import monotonic
 from typing import Any
@@ -27,16 +28,20 @@ _RECENT = 5.0
 class _Batch:
     number: int
     commands: list[Command]
-    requests: list[Any]
     sent_at: float
 
+    @property
+    def requests(self) -> list[Any]:
+        return [command.request for command in self.commands]
 
-class Outbox:
+
+class PendingWrites:
     """Any thread may add to the queues. Only one at a time may start, collect or attempt.
 
     Attributes:
         fresh: Commands whose callers are waiting.
         overdue: Commands that go first: those that an outage held up, and undos.
+        round_trip: Seconds that the latest batch took.
         failures: How many attempts in a row have failed.
     """
 
@@ -44,6 +49,7 @@ class Outbox:
         self.fresh: collections.deque[Command] = collections.deque()
         self.overdue: collections.deque[Command] = collections.deque()
         self.failures = 0
+        self.round_trip = 0.0
         self._transport = transport
         self._batches = 0
         self._in_doubt: _Batch | None = None
@@ -102,62 +108,59 @@ class Outbox:
         """
         is_alone = len(self) == 1 and self.fresh and self.fresh[0] is command
         if is_alone and self._transport.is_connected:
-            batch = self._new_batch([self.fresh.popleft()], monotonic())
+            batch = self._new_batch(monotonic())
+            batch.commands += _taken_from(self.fresh, 1)
             with contextlib.suppress(Exception):  # The next attempt finds out what happened.
-                if self._transport.start(batch.number, batch.requests):
+                if self._transport.start(batch.number, command.request):
                     return True
-                self._in_doubt = None
-                self.fresh.appendleft(command)
+                self._requeue(batch)
         return False
 
-    def collect(self, command: Command, watch: bool) -> int | None:
-        """Read the reply to a command that was started, if all of it is there.
-
-        If not, and with `watch`, return a descriptor to wait on and then to close.
-        """
-        if (batch := self._in_doubt) is not None and batch.commands[0] is command:
+    def collect(self, command: Command) -> bool:
+        """Read the reply to a command that was started. Return False if it has yet to come."""
+        if (batch := self._in_doubt) is not None and batch.commands[:1] == [command]:
             with contextlib.suppress(Exception):
-                if self._transport.has_reply():
-                    command.waiter = None
-                    self._resolve(batch)
-                elif watch:  # A copy, since another thread may close the socket meanwhile.
-                    return os.dup(self._transport.fileno())
-        return None
+                if not self._transport.has_reply():
+                    return False
+                self._resolve(batch)
+        return True
 
     def _allowance(self, now: float) -> float:
         return GRACE if now < self._failed_at + _RECENT else self._transport.timeout + GRACE
 
     def _send(self, now: float) -> None:
-        commands: list[Command] = []
+        batch = self._new_batch(now)
         for queue in (self.overdue, self.fresh):
-            while queue and len(commands) < _BATCH_SIZE:
-                if (command := queue.popleft()).is_wanted:
-                    commands.append(command)
-        if commands:
-            batch = self._new_batch(commands, now)
-            self._finish(commands, self._transport.send(batch.number, batch.requests))
+            if queue:
+                batch.commands += _taken_from(queue, _BATCH_SIZE - len(batch.commands))
+        batch.commands = [command for command in batch.commands if command.is_wanted]
+        self._finish(batch, batch.commands and self._transport.send(batch.number, batch.requests))
 
-    def _new_batch(self, commands: list[Command], now: float) -> _Batch:
+    def _new_batch(self, now: float) -> _Batch:
         self._batches += 1
-        requests = [command.request for command in commands]
-        self._in_doubt = batch = _Batch(self._batches, commands, requests, now)
+        self._in_doubt = batch = _Batch(self._batches, [], now)
         return batch
 
     def _resolve(self, batch: _Batch) -> None:
-        replies = self._transport.recall(batch.number, batch.requests)
-        if replies is not None:
-            self._finish(batch.commands, replies)
-            return
+        receipts = self._transport.recall(batch.number, batch.requests)
+        if receipts is not None:
+            self._finish(batch, receipts)
+        elif monotonic() - batch.sent_at < RECALL_LIMIT:
+            self._requeue(batch)
+        else:
+            self._in_doubt = None
+
+    def _requeue(self, batch: _Batch) -> None:
         self._in_doubt = None
-        if monotonic() - batch.sent_at < RECALL_LIMIT:
-            for command in reversed(batch.commands):
+        for command in reversed(batch.commands):
+            if command.receipt is None:
                 (self.overdue if command.must_arrive else self.fresh).appendleft(command)
 
-    def _finish(self, commands: list[Command], replies: list[Any]) -> None:
-        for command, reply in zip(commands, replies, strict=True):
-            command.finish(reply)
-        self._in_doubt = None
-        wake_callers(commands)
+    def _finish(self, batch: _Batch, receipts: list[Any]) -> None:
+        for command, receipt in zip(batch.commands, receipts, strict=True):
+            command.finish(receipt)
+        self._in_doubt, self.round_trip = None, monotonic() - batch.sent_at
+        wake_callers(batch.commands)
 
     def _fail(self, error: Exception) -> None:
         waiting = [self.fresh.popleft() for _ in range(len(self.fresh))]
@@ -166,3 +169,8 @@ class Outbox:
         for command in waiting:
             command.error = error
         wake_callers(waiting)
+
+
+def _taken_from(queue: collections.deque[Command], most: int) -> Iterator[Command]:
+    """No Python runs while a list takes these, so an interrupt cannot drop one on the way."""
+    return itertools.islice(iter(queue.popleft, None), min(most, len(queue)))

@@ -14,14 +14,13 @@ from typing import Any
 
 from agentguard._support.locking import LOCK, after_fork
 from agentguard._support.redaction import describe_error
-from agentguard.core import clock
-from agentguard.core.call import RAISED, WAITING, ToolCall
-from agentguard.core.drivers import run_sync
+from agentguard.core.attempt import STARTED, WAITING, Attempt, Unfinished
+from agentguard.core.call import ToolCall, attempt_of, own_time_left
 from agentguard.core.events import emit
 from agentguard.core.layer import Handler
-from agentguard.core.streams import StreamEnded
+from agentguard.core.streams import Source, StreamEnded
+from agentguard.core.sync import run_sync
 from agentguard.core.tool import Tool
-from agentguard.core.unfinished import Unfinished
 from agentguard.errors import ConcurrencyLimitError, ToolTimeoutError
 
 MAX_ABANDONED = 64
@@ -38,28 +37,54 @@ after_fork(_abandoned.clear)
 class _Job:
     """One attempt, or one item of a stream."""
 
-    __slots__ = ("call", "context", "done", "error", "has_ended", "inner", "unfinished", "value")
+    __slots__ = (
+        "attempt",
+        "call",
+        "context",
+        "done",
+        "error",
+        "has_ended",
+        "inner",
+        "ticket",
+        "value",
+    )
 
-    def __init__(self, call: ToolCall, inner: Handler, context: contextvars.Context) -> None:
+    def __init__(
+        self, call: ToolCall, attempt: Attempt, inner: Handler, context: contextvars.Context
+    ) -> None:
+        self.attempt = attempt
         self.call = call
         self.inner = inner
         self.context = context
         self.value: Any = None
         self.error: BaseException | None = None
         self.has_ended = False
-        self.unfinished: Unfinished | None = None
-        """Set if the caller has left before it ended."""
+        self.ticket = [True]
+        """Whoever pops it decides: the worker that it runs, or the caller that it does not."""
         self.done = threading.Lock()
         self.done.acquire()
 
     def run(self) -> Unfinished | None:
+        """Return what waits for its end, if the caller has left meanwhile."""
         try:
-            self.value = self.context.run(run_sync, self.inner(self.call))
+            self.ticket.pop()
+            self.value = self.context.run(_run, self.inner, self.call)
         except BaseException as error:
             self.error = error
         with LOCK:
             self.has_ended = True
-            return self.unfinished
+            return self.attempt.unfinished
+
+    def withdraw(self) -> bool:
+        """Keep an interrupted caller's job from starting. Return False if it is too late."""
+        try:
+            return self.ticket.pop()
+        except IndexError:
+            return False
+
+
+def _run(inner: Handler, call: ToolCall) -> Any:
+    return run_sync(inner(call))
 
 
 class _Worker:
@@ -93,35 +118,38 @@ class _Worker:
         unfinished = job.run()
         if unfinished is not None:
             _finish_late(job, unfinished)
-        if not job.call.tool.is_stream:
+        if job.attempt.source is None:
             self.rest()
         job.done.release()
 
 
 def abandon_when_late(
     inner: Handler,
-    tool: Tool,
-    start: Callable[[ToolCall], float],
-    expire: Callable[[ToolCall], ToolTimeoutError],
+    start: Callable[[ToolCall, Attempt], float],
+    expire: Callable[[ToolCall, Attempt], ToolTimeoutError],
 ) -> Handler:
     async def run(call: ToolCall) -> Any:
         if sys.is_finalizing():  # The workers are gone, and an open stream is being closed.
             return await inner(call)
-        if _abandoned and not call.has_yielded and _abandoned[tool.id] >= MAX_ABANDONED:
+        tool, attempt = call.tool, attempt_of(call)
+        if _abandoned and not attempt.has_yielded and _abandoned[tool.id] >= MAX_ABANDONED:
             raise _too_many_abandoned(tool)
-        time_left: float | None = start(call) - clock.ticks()
-        worker, context = _thread_for(call)
-        job = _Job(call, inner, context)
+        time_left: float | None = start(call, attempt)
+        worker, context = _thread_for(attempt.source)
+        job = _Job(call, attempt, inner, context)
         try:
             worker.give(job)
-            while time_left and not job.done.acquire(True, min(max(time_left, 0), 86_400)):
-                time_left = call.own_time_left()  # Its clock may have been stopped meanwhile.
+            while time_left and not job.done.acquire(True, min(time_left, 86_400)):
+                time_left = own_time_left(
+                    call, attempt
+                )  # Its clock may have been stopped meanwhile.
         except BaseException:
-            _abandon(job)
+            if not job.withdraw():
+                _abandon(job)
             raise
         if not time_left and _abandon(job):
-            raise expire(call)
-        call.attempt_ends_at = None
+            raise expire(call, attempt)
+        attempt.ends_at = None
         if job.error is None:
             return job.value
         try:
@@ -132,8 +160,7 @@ def abandon_when_late(
     return run
 
 
-def _thread_for(call: ToolCall) -> tuple[_Worker, contextvars.Context]:
-    source = call.source
+def _thread_for(source: Source | None) -> tuple[_Worker, contextvars.Context]:
     if source is not None and source.thread is not None:
         return source.thread  # type: ignore[no-any-return]
     try:
@@ -148,14 +175,14 @@ def _thread_for(call: ToolCall) -> tuple[_Worker, contextvars.Context]:
 
 def _abandon(job: _Job) -> bool:
     """Leave the job running. Return False if it has ended after all."""
-    call = job.call
+    attempt = job.attempt
     with LOCK:
         if job.has_ended:
             return False
-        call.unfinished = job.unfinished = Unfinished()
-        _abandoned[call.tool.id] += 1
-    if call.stage == WAITING:  # The worker has not begun yet, but it will.
-        call.stage = RAISED
+        attempt.unfinished = Unfinished()
+        _abandoned[job.call.tool.id] += 1
+    if attempt.stage == WAITING:  # The worker has not begun yet, but it will.
+        attempt.stage = STARTED
     return True
 
 

@@ -11,9 +11,10 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from agentguard.core import clock
-from agentguard.core.call import ToolCall
+from agentguard.core.attempt import Attempt
+from agentguard.core.call import ToolCall, attempt_of, own_time_left
 from agentguard.core.layer import Handler
+from agentguard.core.runtime import RUNTIME
 from agentguard.core.waiting import event_loop
 from agentguard.errors import ToolTimeoutError
 
@@ -26,8 +27,8 @@ class _Alarms:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
         self.rings_at = math.inf
-        self.sharing: dict[ToolCall, asyncio.Task[Any]] = {}
-        self.own_timers: dict[ToolCall, asyncio.TimerHandle] = {}
+        self.sharing: dict[Attempt, tuple[ToolCall, asyncio.Task[Any]]] = {}
+        self.own_timers: dict[Attempt, asyncio.TimerHandle] = {}
         self._timer: asyncio.TimerHandle | None = None
 
     def ring_at(self, moment: float) -> None:
@@ -36,12 +37,12 @@ class _Alarms:
         self.rings_at = moment
         # An empty context, so that the timer does not keep this call's session alive.
         self._timer = self.loop.call_later(
-            moment - clock.ticks(), self._ring, context=contextvars.Context()
+            moment - RUNTIME.clock.ticks(), self._ring, context=contextvars.Context()
         )
 
-    def stop_own_timer(self, call: ToolCall) -> bool:
+    def stop_own_timer(self, attempt: Attempt) -> bool:
         """Return False if there is none, because it has gone off."""
-        timer = self.own_timers.pop(call, None)
+        timer = self.own_timers.pop(attempt, None)
         if timer is not None:
             timer.cancel()
         return timer is not None
@@ -49,20 +50,23 @@ class _Alarms:
     def _ring(self) -> None:
         self.rings_at = math.inf
         while self.sharing:
-            self._check(*self.sharing.popitem())
+            attempt, (call, task) = self.sharing.popitem()
+            self._check(call, attempt, task)
 
-    def _check(self, call: ToolCall, task: asyncio.Task[Any]) -> None:
-        if time_left := call.own_time_left():  # It is a later call, or its clock was stopped.
-            self.own_timers[call] = self.loop.call_later(time_left, self._check, call, task)
+    def _check(self, call: ToolCall, attempt: Attempt, task: asyncio.Task[Any]) -> None:
+        if time_left := own_time_left(call, attempt):  # It began later, or its clock was stopped.
+            self.own_timers[attempt] = self.loop.call_later(
+                time_left, self._check, call, attempt, task
+            )
         else:
-            self.own_timers.pop(call, None)
+            self.own_timers.pop(attempt, None)
             task.cancel()
 
 
 def cancel_when_late(
     inner: Handler,
-    start: Callable[[ToolCall], float],
-    expire: Callable[[ToolCall], ToolTimeoutError],
+    start: Callable[[ToolCall, Attempt], float],
+    expire: Callable[[ToolCall, Attempt], ToolTimeoutError],
 ) -> Handler:
     async def run(call: ToolCall) -> Any:
         loop = event_loop(call.tool.name)
@@ -71,25 +75,26 @@ def cancel_when_late(
         alarms = getattr(_this_thread, "alarms", None)
         if alarms is None or alarms.loop is not loop:
             alarms = _this_thread.alarms = _Alarms(loop)
-        late_at = start(call)
+        attempt = attempt_of(call)
+        late_at = start(call, attempt) + RUNTIME.clock.ticks()
         if late_at < alarms.rings_at:
             alarms.ring_at(late_at)
         cancellations = task.cancelling()
-        alarms.sharing[call] = task
+        alarms.sharing[attempt] = call, task
         try:
             value = await inner(call)
         except BaseException as error:
-            in_time = alarms.sharing.pop(call, None) or alarms.stop_own_timer(call)
+            in_time = alarms.sharing.pop(attempt, None) or alarms.stop_own_timer(attempt)
             # If someone else has cancelled the task too, it stays a cancellation.
             only_ours = not in_time and task.uncancel() <= cancellations
             if only_ours and isinstance(error, asyncio.CancelledError | Exception):
-                raise expire(call) from error
+                raise expire(call, attempt) from error
             raise
         else:
-            if not (alarms.sharing.pop(call, None) or alarms.stop_own_timer(call)):
+            if not (alarms.sharing.pop(attempt, None) or alarms.stop_own_timer(attempt)):
                 task.uncancel()  # The tool caught our cancellation and answered after all.
             return value
         finally:
-            call.attempt_ends_at = None
+            attempt.ends_at = None
 
     return run
