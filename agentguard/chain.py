@@ -39,6 +39,12 @@ class Chain:
     """
 
     code: Any = None
+    own: Mapping[str, Any]
+    policy: Mapping[str, Any]
+    tool: Tool
+    handler: Any
+    exposure: int
+    has_listeners: bool
 
     def __init__(
         self,
@@ -51,12 +57,20 @@ class Chain:
         self.body = Body(function)
         self._assemble(function, own, policy, id, parameters)
         with LOCK:
+            self.tally = RUNTIME.tallies[self.tool.name]
             RUNTIME.chains.add(self)
         for override in tuple(RUNTIME.overrides):
             override(self)
 
     def reassemble(self, own: Mapping[str, Any], policy: Mapping[str, Any]) -> None:
         self._assemble(self.tool.function, own, policy, self.tool.id, self.tool.parameters)
+
+    def assembly(self) -> tuple[Any, ...]:
+        """Return what `restore` takes to put back the layers as they are now."""
+        return self.own, self.policy, self.tool, self.handler, self.exposure, self.has_listeners
+
+    def restore(self, assembly: tuple[Any, ...]) -> None:
+        self.own, self.policy, self.tool, self.handler, self.exposure, self.has_listeners = assembly
 
     def __reduce__(self) -> tuple[Any, ...]:
         recipe = self.tool.function, dict(self.own), dict(self.policy), self.tool.id
@@ -84,9 +98,7 @@ class Chain:
             exposure |= getattr(layer, "exposure", 0)
             if not callable(handler := layer.wrap(handler, tool)):
                 raise ConfigurationError(f"{type(layer).__name__}.wrap must return a handler")
-        self.own, self.policy, self.tool = own, policy, tool
-        self.handler, self.exposure = handler, exposure
-        self.has_listeners = bool(options.get("on_event"))
+        self.restore((own, policy, tool, handler, exposure, bool(options.get("on_event"))))
 
 
 def _layers(tool: Tool) -> Iterator[Any]:

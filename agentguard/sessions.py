@@ -56,31 +56,33 @@ def session(
         ConfigurationError: A setting is impossible. Entering it inside another tenant's session
             raises this too.
     """
-    if loop_detector is True:
-        loop_detector = LoopDetector()
-    if not (loop_detector in (None, False) or isinstance(loop_detector, LoopDetector)):
-        raise settings.invalid("loop_detector", "a LoopDetector(...) or False", loop_detector)
-    approvals = (approved,) if isinstance(approved, str) else tuple(approved or ())
+    if loop_detector is not None:
+        loop_detector = _detector(loop_detector)
+    approvals: tuple[str, ...] = ()
     is_unnamed = id is None and tenant is None
-    if settings.flag("transparent", transparent) and not is_unnamed:
+    if transparent is not False and settings.flag("transparent", transparent) and not is_unnamed:
         raise ConfigurationError("a transparent session cannot have an id or a tenant of its own")
-    # Also with no approvals yet: a loop that resumes must see the same keys in every round.
-    only_approves = approved is not None and is_unnamed and deps is None
-    transparent = transparent or only_approves
-    budgets = () if budget is None else check_budgets("budget", budget)
+    if approved is not None:
+        given = (approved,) if isinstance(approved, str) else approved
+        approvals = tuple([settings.text("each of approved", item) for item in given])
+        # Also with no approvals yet: a loop that resumes must see the same keys in every round.
+        transparent = transparent or (is_unnamed and deps is None)
+    budgets: tuple[Budget, ...] = ()
+    if budget is not None:
+        budgets = (budget,) if type(budget) is Budget else check_budgets("budget", budget)
     # A transparent one says nothing of who is calling, so it cannot make up for a lost one.
     reach = 0 if transparent and deps is None else SCOPES | SCOPES_BY_TENANT * (tenant is not None)
     for each in budgets:
         reach |= each.reach
     return _MeteredSession(
-        _name("id", id),
-        _name("tenant", tenant),
+        None if id is None else _name("id", id),
+        None if tenant is None else _name("tenant", tenant),
         deps,
         budgets,
         loop_detector,
-        tuple([settings.text("each of approved", item) for item in approvals]),
+        approvals,
         transparent,
-        settings.flag("detached", detached),
+        detached is not False and settings.flag("detached", detached),
         reach,
     )
 
@@ -91,9 +93,13 @@ def current_session() -> Session | None:
     return current
 
 
-def _name(keyword: str, value: Any) -> str | None:
+def _detector(value: Any) -> LoopDetector | bool:
+    if not isinstance(value, LoopDetector | bool):
+        raise settings.invalid("loop_detector", "a LoopDetector(...) or False", value)
+    return LoopDetector() if value is True else value
+
+
+def _name(keyword: str, value: Any) -> str:
     """Ids often come as integers or UUIDs, and mean the same as their text."""
-    if value is None:
-        return None
     is_id = type(value) is int or type(value).__name__ == "UUID"
     return settings.text(keyword, str(value) if is_id else value)

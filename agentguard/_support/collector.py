@@ -89,5 +89,7 @@ def _leave_it_to_the_parent() -> None:
 def reset(token: contextvars.Token[Any]) -> None:
     """Put a context variable back, unless the code that set it is being closed from elsewhere."""
     if not is_closing_us():
-        with contextlib.suppress(ValueError, RuntimeError):
+        try:  # noqa: SIM105 - every error passes here, and suppress() is slow.
             token.var.reset(token)
+        except (ValueError, RuntimeError):
+            pass

@@ -38,17 +38,15 @@ class Buckets(Machine):
         if elapsed < 0.0:  # A shared store's clock can be set back.
             elapsed = 0.0
         self.updated = now
-        used = self.used
-        wait = 0.0
+        used, wait = self.used, None
         for bucket, size, refill in rates:
             level = used[bucket] - elapsed * refill
             used[bucket] = level = demand[bucket] if level < 0.0 else level + demand[bucket]
             if level > size and level > size + SLACK and demand[bucket]:
-                wait = max(wait, (level - size) / refill)
-        if wait > 0.0:
+                wait = max(wait or 0.0, (level - size) / refill)
+        if wait is not None:
             self._put_back(rates, demand)
-            return wait
-        return None
+        return wait
 
     def wait_for(self, now: float, rates: Rates, demand: Demand) -> float:
         """Return the time until the buckets will have refilled by enough to serve `demand`."""

@@ -13,7 +13,8 @@ ON_TIME: Final = 1e-6
 """Rounding must not refuse a caller who has waited for exactly the recovery timeout."""
 
 
-class CircuitRules(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class CircuitRules:
     failure_threshold: int
     recovery_timeout: float
     success_threshold: int

@@ -21,7 +21,8 @@ def entries_of(amounts: Sequence[int]) -> Entries:
     return tuple([entry for entry in enumerate(amounts) if entry[1]])
 
 
-class Allowance(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Allowance:
     """The rules of one ledger."""
 
     limits: tuple[int, ...] = (UNLIMITED,) * len(RESOURCES)
@@ -63,12 +64,11 @@ class Ledger(Machine):
     def charge(self, now: float, rules: Allowance, order: tuple[Entries, bool]) -> Statement | None:
         """Add the entries, unless that would pass a limit. Only a final price raises alerts."""
         entries, is_final = order
-        _, marks, period, idle, _ = rules
         if now >= self.ends:
             self._begin(now, rules)
-        elif idle and not period:
-            self.ends = now + idle
-        used, is_near_a_limit = self.used, False
+        elif rules.idle and not rules.period:
+            self.ends = now + rules.idle
+        used, marks, is_near_a_limit = self.used, rules.marks, False
         for resource, amount in entries:
             used[resource] = total = used[resource] + amount
             if total >= marks[resource]:
@@ -127,7 +127,9 @@ class Ledger(Machine):
 
     def _begin(self, now: float, rules: Allowance) -> None:
         """Start a period, or the life of a ledger that has none."""
-        self.reset(now, rules)
+        if self.ends:
+            self.reset(now, rules)
+        self.since = now
         if rules.period:
             self.ends = (now // rules.period + 1) * rules.period
         else:

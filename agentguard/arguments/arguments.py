@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from agentguard.arguments.hints import HintCheck
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+_MAX_POSITIONAL = 64
 _NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 
 
@@ -30,14 +31,22 @@ class ValidateArguments:
         self._signature: _Signature | None = None
 
     def wrap(self, inner: Handler, tool: Tool) -> Handler:
+        tests_by_count: dict[int, Callable[..., bool]] = {}
+
         def run(call: ToolCall) -> Awaitable[Any]:
-            signature = self._signature or self._build()
-            if not (
-                signature.fits(signature.pack(call.args, call.kwargs), strict=True)
-                if call.kwargs
-                else signature.fit_by_position[len(call.args)](call.args, strict=True)
-            ):
-                signature.examine(call)
+            args = call.args
+            if call.kwargs:
+                signature = self._signature or self._build()
+                fits = signature.fits(signature.pack(args, call.kwargs), strict=True)
+            elif (test := tests_by_count.get(len(args))) is not None:
+                fits = test(args, strict=True)
+            else:
+                test = (self._signature or self._build()).quick_test_by_position(len(args))
+                fits = test(args, strict=True)
+                if len(args) < _MAX_POSITIONAL:
+                    tests_by_count[len(args)] = test
+            if not fits:
+                self.examine(call)
             return inner(call)
 
         return run
@@ -103,7 +112,6 @@ class _Signature:
         self._is_plain = all(s.check.strict_schema is not None and s.field is None for s in slots)
         self.pack = ArgsKwargs
         self.fits = self._quick_test() if self._is_plain else _never
-        self.fit_by_position = _ByCount(self._quick_test_by_position)
 
     def examine(self, call: ToolCall) -> None:
         """Put valid arguments on the call, repaired if need be, or raise `ValidationError`."""
@@ -136,7 +144,7 @@ class _Signature:
             if slot in (self._rest, self._extra) or (slot.kind in _NAMED and slot.name in kwargs):
                 continue
             if not slot.is_optional:
-                problems.append(missing(slot.name, slot.check.shape.describe()))
+                problems.append(missing(slot.name, slot.check.shape.description))
             elif slot.kind is Parameter.POSITIONAL_ONLY:
                 args.append(slot.get_default())
             elif slot.field is not None:
@@ -159,7 +167,7 @@ class _Signature:
             )
         )
 
-    def _quick_test_by_position(self, count: int) -> Callable[..., bool]:
+    def quick_test_by_position(self, count: int) -> Callable[..., bool]:
         """Twice as fast as the general test, for a call that passes everything by position."""
         from pydantic_core import core_schema
 
@@ -168,17 +176,6 @@ class _Signature:
         if not self._is_plain or count > len(given) or not all(s.is_optional for s in left_out):
             return lambda args, strict: self.fits(self.pack(args), strict=strict)
         return _test(core_schema.tuple_schema([slot.check.strict_schema for slot in given]))
-
-
-class _ByCount(dict[int, Callable[..., bool]]):
-    def __init__(self, make: Callable[[int], Callable[..., bool]]) -> None:
-        self._make = make
-
-    def __missing__(self, count: int) -> Callable[..., bool]:
-        test = self._make(count)
-        if count < 64:
-            self[count] = test
-        return test
 
 
 def _test(schema: Any) -> Callable[..., bool]:

@@ -43,6 +43,7 @@ _ABSTRACT_CONTAINERS = (
 )
 _CHANGING_OPTIONS = ("strip_whitespace", "to_lower", "to_upper", "validation_alias")
 _WRONG_TYPE = ("_type", "_parsing", "_from_float", "is_instance_of", "_required", "literal_error")
+_WRONG_AS_SENT = [Fault(())]
 _OWN_WORDS = {
     "missing": MISSING,
     "extra_forbidden": UNEXPECTED,
@@ -91,9 +92,12 @@ class HintCheck:
 
     def check(self, name: str, value: Any, *, mend: bool = True) -> tuple[Any, list[Problem]]:
         """Return the value to use, which is the same object if it was valid, and the problems."""
-        validated, faults = self._validate(value, strict=True)
-        if not faults and self.strict_schema is not None:
+        if self.strict_schema is None:
+            validated, faults = self._validate(value, strict=True)
+        elif self._validator.isinstance_python((value,), strict=True):
             return value, []
+        else:
+            validated, faults = None, _WRONG_AS_SENT
         repair = Repair(mend=mend and bool(faults), refuse_text=not mend and bool(faults))
         mended = repair.value(value, self.shape)
         if faults:
@@ -114,7 +118,7 @@ class HintCheck:
             return self._validator.validate_python((value,), strict=strict)[0], []
         except pydantic.ValidationError as error:
             if strict:
-                return None, [Fault(())]
+                return None, _WRONG_AS_SENT
             found = error.errors(include_url=False, include_input=False)
         return None, [Fault(item["loc"][1:], _rule(item)) for item in found]
 

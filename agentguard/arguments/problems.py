@@ -65,6 +65,8 @@ def problems_of(name: str, value: Any, shape: Shape, faults: Iterable[Fault]) ->
             found[problem.field] = problem
         if len(found) >= MAX_PROBLEMS:
             break
+    if len(found) < 2:
+        return list(found.values())
     return [
         problem
         for field, problem in found.items()
@@ -94,10 +96,10 @@ def _locate(field: str, value: Any, shape: Shape, fault: Fault) -> Problem:
         if isinstance(value, list | tuple) and isinstance(step, int):
             field, shape = f"{field}[{step}]", shape.item(step)
             if step >= len(value):
-                return missing(field, shape.describe())
+                return missing(field, shape.description)
             value = value[step]
         elif is_last and fault.rule == MISSING:
-            return missing(_member(field, step), shape.member(step).describe())
+            return missing(_member(field, step), shape.member(step).description)
         elif isinstance(value, dict) and step in value:
             if is_last and fault.rule == UNEXPECTED:
                 return unexpected(_member(field, step), value[step], sorted(shape.properties))
@@ -116,7 +118,7 @@ def _locate(field: str, value: Any, shape: Shape, fault: Fault) -> Problem:
     got = type_name(value)
     if not fault.rule and any(type(choice) is type(value) for choice in shape.choices):
         got = f"another {got}"
-    return Problem(field, shape.describe(), got, fault.rule)
+    return Problem(field, shape.description, got, fault.rule)
 
 
 def _member(field: str, name: Any) -> str:

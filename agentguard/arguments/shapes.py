@@ -118,8 +118,12 @@ class Shape:
             )
         return self._children[index]
 
-    def describe(self, depth: int = 0) -> str:
-        """Return what is expected here, as a Python programmer would write it."""
+    @functools.cached_property
+    def description(self) -> str:
+        """What is expected here, as a Python programmer would write it."""
+        return self._describe(0)
+
+    def _describe(self, depth: int) -> str:
         names = [name for option in self.options for name in self._names(option, depth)]
         return " | ".join(dict.fromkeys(names)) or "Any"
 
@@ -133,7 +137,7 @@ class Shape:
             for name in sorted(_declared_types(option), key=lambda name: (name == "null", name)):
                 items = option.get("items") if name == "array" and depth < 3 else None
                 if items and isinstance(items, Mapping):
-                    yield f"list[{Shape([items], self._root).describe(depth + 1)}]"
+                    yield f"list[{Shape([items], self._root)._describe(depth + 1)}]"
                 else:
                     yield _TYPE_NAMES.get(name, name)
 

@@ -35,14 +35,16 @@ class Attempt:
         given_up: Errors on which a guard inside it has used up its retries.
     """
 
+    __slots__ = ("__dict__", "cost", "stage")
+    stage: int
+    cost: int
+
     # The defaults are on the class, so that an attempt pays only for what it comes to hold.
     number = 0
-    stage = WAITING
     error: BaseException | None = None
     verdict: Verdict | None = None
     answer: Any = NO_VALUE
     has_yielded = False
-    cost = 0
     bill: Any = None
     permits: Any = None
     unfinished: "Unfinished | None" = None

@@ -8,7 +8,7 @@ from agentguard._support.entries import current_session
 from agentguard._support.ids import unique_id
 from agentguard._support.locking import LOCK
 from agentguard._support.redaction import describe_error
-from agentguard.core.attempt import Attempt
+from agentguard.core.attempt import WAITING, Attempt
 from agentguard.core.context import CURRENT
 from agentguard.core.events import emit
 from agentguard.core.session import Session
@@ -28,16 +28,26 @@ class ToolCall:
     """
 
     # There is no __init__, which the interpreter reaches by a path twice as slow.
-    __slots__ = ("__dict__", "_caller", "_first", "_result", "args", "kwargs", "session", "tool")
+    __slots__ = (
+        "__dict__",
+        "_caller",
+        "_first",
+        "_later",
+        "_result",
+        "args",
+        "kwargs",
+        "session",
+        "tool",
+    )
     tool: Tool
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     session: Session | None
     _caller: "ToolCall | Attempt | None"
     _first: Attempt | None
+    _later: tuple[Attempt, ...]
     _result: Any
 
-    _later: tuple[Attempt, ...] = ()
     _fallback: "ToolCall | None" = None
     _stopwatch: Stopwatch | None = None
     _id: str | None = None
@@ -137,13 +147,15 @@ def new_call(tool: Tool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ToolC
     """Describe a call from here, without making it. It is for asking a user's callback."""
     call = ToolCall()
     call.tool, call.args, call.kwargs = tool, args, kwargs
-    call.session, call._caller, call._first = current_session(), CURRENT.get(), None
+    call.session, call._caller = current_session(), CURRENT.get()
+    call._first, call._later = None, ()
     return call
 
 
 def open_attempt(call: ToolCall) -> Attempt:
     """Begin the call's next attempt. Others may still be running."""
     attempt = Attempt()
+    attempt.stage, attempt.cost = WAITING, 0
     if call._first is None:
         call._first = attempt
         return attempt

@@ -18,11 +18,15 @@ from agentguard.core.call import ToolCall, fallback_of
 from agentguard.core.context import CURRENT
 from agentguard.core.lost_sessions import check_session
 from agentguard.core.reports import observed, report_error
-from agentguard.core.runtime import RUNTIME
+from agentguard.core.runtime import RUNTIME, Tally
 from agentguard.core.streams import Stream, close_source
 from agentguard.core.sync import CarriedStopIteration, original, run_sync, suspended
 from agentguard.core.tool import Tool
 from agentguard.core.tracebacks import hide_chain
+
+# Bound once: for a name that is imported, Python 3.11 makes a bound method at every use.
+_current, _set_current, _reset_current = CURRENT.get, CURRENT.set, CURRENT.reset
+_entry = ENTRY.get
 
 
 class Chain(Protocol):
@@ -35,6 +39,7 @@ class Chain(Protocol):
 
     tool: Tool
     handler: Any
+    tally: Tally
     exposure: int
     has_listeners: bool
     code: Any
@@ -48,24 +53,24 @@ def driver_for(chain: Chain) -> Any:
 @types.coroutine
 def _run(chain: Chain, call: ToolCall, args: Any, kwargs: Any) -> Generator[Any, Any, None]:
     """Run one call. As a generator it can be awaited, and also looped over, which is faster."""
-    call.tool = tool = chain.tool
+    call.tool = chain.tool
     call.args = args
     call.kwargs = kwargs
-    call._caller = CURRENT.get()
+    call._caller = _current()
     call._first = token = None
-    entry = ENTRY.get()
+    call._later = ()
+    entry = _entry()
     call.session = session = entry.certain
-    RUNTIME.tallies[tool.name].calls += 1
+    chain.tally.calls += 1
     try:
-        token = CURRENT.set(call)
+        token = _set_current(call)
         if session is None and (entry is not NOWHERE or OPEN or RUNTIME.require_session):
             call.session = current_session()
-            check_session(tool.name, chain.exposure, RUNTIME.require_session)
-        if RUNTIME.has_audience or chain.has_listeners:
-            call._result = yield from observed(chain.handler, call)
-        else:
-            call._result = yield from chain.handler(call)
-        CURRENT.reset(token)
+            check_session(chain.tool.name, chain.exposure, RUNTIME.require_session)
+        handler = chain.handler
+        is_observed = RUNTIME.has_audience or chain.has_listeners
+        call._result = yield from observed(handler, call) if is_observed else handler(call)
+        _reset_current(token)
     except BaseException as error:
         try:
             collector.safely(functools.partial(report_error, call, error))
@@ -97,6 +102,7 @@ def _drive_function(chain: Chain) -> Callable[..., Any]:
 def _drive_coroutine(chain: Chain) -> Callable[..., Any]:
     async def guarded(*args: Any, **kwargs: Any) -> Any:
         call = ToolCall()
+        call._caller = None  # In case an interrupt comes before the call has begun.
         try:
             await _run(chain, call, args, kwargs)
             value = call._result
@@ -106,7 +112,7 @@ def _drive_coroutine(chain: Chain) -> Callable[..., Any]:
             hide_chain(error)
             raise
         finally:
-            if getattr(call, "_caller", None) is not None:
+            if call._caller is not None:
                 _end_nested(call)
 
     return guarded

@@ -16,7 +16,11 @@ class _Mark(NamedTuple):
     call_id: str | None
 
 
-MARK: contextvars.ContextVar[_Mark | None] = contextvars.ContextVar("agentguard.mark", default=None)
+_MARK: contextvars.ContextVar[_Mark | None] = contextvars.ContextVar(
+    "agentguard.mark", default=None
+)
+models_mark = _MARK.get
+"""Returns None unless the running code is somewhere inside a model's call."""
 
 
 @contextlib.contextmanager
@@ -26,7 +30,7 @@ def called_by_model(call_id: str | None = None) -> Iterator[None]:
     Args:
         call_id: The model's own id for the call, for traces.
     """
-    token = MARK.set(_Mark(CURRENT.get(), call_id))
+    token = _MARK.set(_Mark(CURRENT.get(), call_id))
     try:
         yield
     finally:
@@ -34,10 +38,10 @@ def called_by_model(call_id: str | None = None) -> Iterator[None]:
 
 
 def is_made_by_model(call: ToolCall) -> bool:
-    mark = MARK.get()
+    mark = models_mark()
     return mark is not None and mark.inside is call._caller
 
 
 def models_call_id(call: ToolCall) -> str | None:
-    mark = MARK.get()
+    mark = models_mark()
     return mark.call_id if mark is not None and is_made_by_model(call) else None

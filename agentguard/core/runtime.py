@@ -111,6 +111,8 @@ class Runtime:
                 setattr(self, name, value)
             self.has_audience = bool(self.listeners or self.watchers)
             self.epoch = object()
+            for chain in self.chains:
+                chain.tally = self.tallies[chain.tool.name]
 
 
 RUNTIME = Runtime()

@@ -60,7 +60,7 @@ class Session:
         """What layers keep for this session alone, and which goes when the session does."""
         self._is_detached = is_detached
         self._has_joined = is_detached
-        self._entries: dict[Entry, None] = {}
+        self._entries: list[Entry] = []
 
     @property
     def usage(self) -> Usage:
@@ -139,18 +139,18 @@ class Session:
                     "now would not be charged; call session(...) again here"
                 )
         entry = Entry(inside, inside.reach)
-        self._entries[entry] = None
+        self._entries.append(entry)
         entry.enter(generator)
 
     def _leave(self, frame: FrameType) -> None:
         """End the entry that this exit belongs to. Several tasks may be inside at once."""
-        entries = list(self._entries.copy())
+        entries = self._entries[:]
         if len(entries) > 1:
             generator = generator_behind(frame)
             entries = [entry for entry in entries if entry.generator is generator] or entries
             entries = [entry for entry in chain() if entry in entries] or entries
         if entries:
-            del self._entries[entries[0]]
+            self._entries.remove(entries[0])
             entries[0].leave()
 
     def _join(self, parent: "Session | None") -> None:

@@ -45,8 +45,10 @@ def in_time(inner: Handler, seconds: float | None, *, is_async: bool) -> Handler
     def start(call: ToolCall, attempt: Attempt) -> float:
         """Return the seconds that the attempt has."""
         stopwatch = stopwatch_of(call)
-        left = stopwatch.left() if stopwatch.under_deadline else None
-        if left == 0:
+        if seconds is not None and not stopwatch.under_deadline:
+            attempt.ends_at = stopwatch.now() + seconds
+            return seconds
+        if (left := stopwatch.left()) == 0:
             if not attempt.has_yielded:
                 raise out_of_time(call, "its turn")
             error = expire(call, attempt)

@@ -1,31 +1,24 @@
 """Keeps the chain's frames out of the tracebacks that users read."""
 
 import os
-from types import TracebackType
 
 from agentguard.errors import AgentGuardError, ConfigurationError
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_RAISED_ON_PURPOSE = AgentGuardError, ConfigurationError
 
 
 def hide_chain(error: BaseException) -> None:
     """Drop our frames below the one that caught `error`, unless it is a fault of our own."""
-    entries: list[TracebackType] = []
-    entry = error.__traceback__
-    while entry is not None:
-        entries.append(entry)
-        entry = entry.tb_next
-    if not entries:
+    first = last = error.__traceback__
+    if first is None or last is None:
         return
-    if _is_plumbing(entries[-1]) and not isinstance(error, AgentGuardError | ConfigurationError):
-        return
-    kept = entries[0]
-    for entry in entries[1:]:
-        if not _is_plumbing(entry):
-            kept.tb_next = entry
-            kept = entry
-    kept.tb_next = None
-
-
-def _is_plumbing(entry: TracebackType) -> bool:
-    return entry.tb_frame.f_code.co_filename.startswith(_PACKAGE)
+    kept = [first]
+    while (entry := last.tb_next) is not None:
+        last = entry
+        if not entry.tb_frame.f_code.co_filename.startswith(_PACKAGE):
+            kept.append(entry)
+    if kept[-1] is last or isinstance(error, _RAISED_ON_PURPOSE):
+        after = None
+        for entry in reversed(kept):
+            entry.tb_next, after = after, entry

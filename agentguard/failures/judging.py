@@ -43,14 +43,14 @@ def judge(
         ignore: The tool's errors that are answers: classes, or predicates.
         asks_a_model: The tool is a model call, and so safe to repeat after a 5xx or a reset.
     """
+    if isinstance(error, AgentGuardError) and not isinstance(error, ExceptionGroup):
+        return _judge_ours(error)
     if not isinstance(error, Exception) or isinstance(error, ConfigurationError):
         return _INTERRUPTED
     if frameworks.is_control_flow(error):
         outcome = Outcome.DECLINED if frameworks.is_feedback(error) else Outcome.INTERRUPTED
         effect = Effect.NONE if frameworks.stops_before_acting(error) else Effect.UNLIKELY
         return _after_doubt(Verdict(outcome, effect), error)
-    if isinstance(error, AgentGuardError) and not isinstance(error, ExceptionGroup):
-        return _judge_ours(error)
     if isinstance(error, ModelRetry) or _is_ignored(error, ignore):
         return _after_doubt(_ANSWERED, error)
     if isinstance(error, ExceptionGroup):

@@ -24,7 +24,7 @@ from agentguard.core.deadlines import clocks_stopped, time_to_wait
 from agentguard.core.events import emit, is_heard
 from agentguard.core.keys import KeyMaker
 from agentguard.core.layer import Handler, Layer, ResultCheck
-from agentguard.core.origin import is_made_by_model
+from agentguard.core.origin import is_made_by_model, models_mark
 from agentguard.core.runtime import RUNTIME, PerRuntime
 from agentguard.core.session import Session, key_part
 from agentguard.core.substitutes import Substitute
@@ -111,6 +111,7 @@ __all__ = [
     "key_part",
     "lost_sessions",
     "memory_of",
+    "models_mark",
     "name_of",
     "new_call",
     "note",

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from agentguard.algorithms.steps import CHECK
 from agentguard.core.attempt import WAITING, Attempt
 from agentguard.core.call import ToolCall, attempt_of, open_attempt
 from agentguard.core.layer import Handler
@@ -10,7 +11,8 @@ from agentguard.core.runtime import RUNTIME
 from agentguard.core.tool import Tool
 from agentguard.core.waiting import LINES
 from agentguard.kit.gates import Request, Requester
-from agentguard.kit.permits import Permits, Plan
+from agentguard.kit.permits import Permits
+from agentguard.kit.plans import Plan
 
 
 class Admission:
@@ -31,7 +33,7 @@ class Admission:
         self._kept: tuple[object, dict[Requester, Sequence[Request]]] = None, {}
 
     def wrap(self, inner: Handler, tool: Tool) -> Handler:
-        outside_sessions, name = self._outside_sessions, tool.name
+        outside_sessions = self._outside_sessions
         cost = tool.price.fixed.amounts.cost if tool.price.fixed else 0
 
         async def run(call: ToolCall) -> Any:
@@ -40,31 +42,32 @@ class Admission:
             plan = (outside_sessions if session is None else session.state).get(self)
             if plan is None or plan.epoch is not RUNTIME.epoch:
                 plan = await self._plan(call)
-            receipt, failures = None, plan.failures.count
+            granted_at, failures = None, plan.failures.count
             try:
                 try:
                     if not plan.is_plain or (plan.queues and LINES):
-                        await Permits(plan, call, attempt).obtain()
-                    elif (answer := plan.batch.run() if plan.batch else _YES)[1]:
-                        await Permits(plan, call, attempt).obtain(answer)
+                        await Permits(plan, call, attempt, failures).obtain()
+                    elif (receipt := plan.batch.run() if plan.batch else _YES)[1]:
+                        await Permits(plan, call, attempt, failures).obtain(receipt)
                     else:
-                        receipt = answer
+                        granted_at = receipt[0]
                         if cost:
                             attempt.cost = cost
-                            RUNTIME.tallies[name].cost += cost
+                            plan.tally.cost += cost
                     value = await inner(call)
                 except BaseException as error:
-                    if permits := _held(plan, call, attempt, receipt, failures):
+                    if permits := _held(plan, call, attempt, granted_at, failures):
                         await permits.settle(None, error)
                     raise
-                is_eventful = (
-                    receipt is None or attempt.stage == WAITING or failures != plan.failures.count
-                )
-                if is_eventful and (permits := _held(plan, call, attempt, receipt, failures)):
+                if (
+                    granted_at is None
+                    or attempt.stage == WAITING
+                    or failures != plan.failures.count
+                ) and (permits := _held(plan, call, attempt, granted_at, failures)):
                     await permits.settle(value, None)
                 return value
             except BaseException:
-                if attempt.permits is not None:
+                if attempt.permits is not None:  # An interrupt has cut the settling short.
                     attempt.permits.let_go()
                 raise
 
@@ -72,7 +75,7 @@ class Admission:
 
     async def check(self, call: ToolCall) -> None:
         """Raise the refusal that an attempt would meet now, without making one."""
-        await Permits(await self._plan(call), call, Attempt()).check()
+        await Permits(await self._plan(call), call, Attempt(), 0).obtain(mode=CHECK)
 
     async def _plan(self, call: ToolCall) -> Plan:
         """Gather the gates' requests, and keep them for as long as they stay the same."""
@@ -89,7 +92,7 @@ class Admission:
                 elif not requester.varies_by_session:
                     kept[requester] = own
             requests += own
-        plan = Plan(requests, epoch, self._has_bill)
+        plan = Plan(requests, epoch, RUNTIME.tallies[call.tool.name], self._has_bill)
         if is_settled:
             (self._outside_sessions if call.session is None else call.session.state)[self] = plan
         return plan
@@ -99,10 +102,10 @@ _YES = 0.0, None, False
 
 
 def _held(
-    plan: Plan, call: ToolCall, attempt: Attempt, receipt: Any, failures: int
+    plan: Plan, call: ToolCall, attempt: Attempt, granted_at: float | None, failures: int
 ) -> Permits | None:
-    if receipt is not None:
-        Permits(plan, call, attempt).granted_plainly(receipt, failures)
+    if granted_at is not None:
+        Permits(plan, call, attempt, failures).granted_plainly(granted_at)
     permits: Permits | None = attempt.permits
     return permits
 

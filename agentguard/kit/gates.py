@@ -16,7 +16,8 @@ from agentguard.stores.base import Cell, Step
 class Failures:
     """Counts the failures that this process has recorded against one layer."""
 
-    count = 0
+    def __init__(self) -> None:
+        self.count = 0
 
 
 class Request:
@@ -86,24 +87,31 @@ class Permit:
         overlapped_failure: Whether `request.failures` changed while the attempt ran.
     """
 
-    objection: AgentGuardError | None = None
-    reply: Any = None
-    at: float | None = None
-    is_local = False
-    place: Place | None = None
-    gives_up_at: float | None = None
-    overlapped_failure = False
+    __slots__ = (
+        "argument",
+        "at",
+        "attempt",
+        "call",
+        "gives_up_at",
+        "is_local",
+        "objection",
+        "overlapped_failure",
+        "place",
+        "reply",
+        "request",
+    )
 
     def __init__(self, request: Request, call: ToolCall, attempt: Attempt) -> None:
         self.request = request
         self.call = call
         self.attempt = attempt
         self.argument = request.argument
-
-    @property
-    def step(self) -> Step:
-        request = self.request
-        return Step(request.cell, request.operation, self.argument, request.is_binding)
+        self.objection: AgentGuardError | None = None
+        self.reply: Any = None
+        self.at: float | None = None
+        self.place: Place | None = None
+        self.gives_up_at: float | None = None
+        self.is_local = self.overlapped_failure = False
 
     def join_line(self, weight: int = 0, blocks: Sequence[object] = ()) -> Place:
         """Take a place in the line for this state. Admission leaves it again."""

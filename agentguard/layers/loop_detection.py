@@ -8,7 +8,18 @@ from cachetools import TTLCache
 
 from agentguard import kit
 from agentguard.errors import AgentGuardError, ApprovalRequired, LoopDetectedError
-from agentguard.kit import RUNTIME, SCALARS, Handler, Outcome, Session, Tool, ToolCall, settings
+from agentguard.kit import (
+    RUNTIME,
+    SCALARS,
+    Handler,
+    Outcome,
+    Session,
+    Tool,
+    ToolCall,
+    is_made_by_model,
+    models_mark,
+    settings,
+)
 
 MAX_CYCLE = 4
 _CYCLE_LENGTHS = tuple(range(1, MAX_CYCLE + 1))
@@ -138,7 +149,7 @@ class LoopGuard:
 
         def run(call: ToolCall) -> Any:
             session = call.session
-            if session is None or not (session.loop_detector or kit.is_made_by_model(call)):
+            if session is None or not (session.loop_detector or models_mark()):
                 return inner(call)
             history = _history_for(call, session)
             return inner(call) if history is None else watched(call, history)
@@ -153,7 +164,7 @@ def _repeats(items: list[Any], length: int) -> bool:
 def _history_for(call: ToolCall, session: Session) -> _History | None:
     """Return the history to check the call against, or None if it is not to be checked."""
     detector = session.loop_detector
-    if detector is False:
+    if detector is False or (detector is None and not is_made_by_model(call)):
         return None
     if detector is None:
         detector = _DEFAULT
@@ -161,7 +172,7 @@ def _history_for(call: ToolCall, session: Session) -> _History | None:
     history: _History | None = owner.state.get(detector)
     if history is None or history.epoch is not detector.named.get():
         history = owner.state[detector] = detector.history_of(owner)
-    if not history.running or kit.is_made_by_model(call):
+    if not history.running or is_made_by_model(call):
         return history
     # What a watched tool calls, in its retries too, is that tool's business.
     return None if any(outer in history.running for outer in call.outwards()) else history

@@ -9,7 +9,6 @@ from typing import Any, Self
 from agentguard._support import collector
 from agentguard._support.values import NO_VALUE
 from agentguard.core import settings
-from agentguard.core.attempt import Attempt
 from agentguard.core.call import ToolCall
 from agentguard.core.events import Event
 from agentguard.core.layer import Handler
@@ -155,7 +154,8 @@ class Instrumentation:
         self._report_ending(call, span, error, RUNTIME.clock.now() - began)
         if is_ours:
             span.end()
-        await (call.attempt or Attempt()).when_finished(lambda *_: self._count_cost(call))
+        if call.attempt is not None:
+            await call.attempt.when_finished(lambda *_: self._count_cost(call))
 
     def _attributes(self, call: ToolCall) -> dict[str, Any]:
         tenant, session = names_of(call.session)

@@ -2,12 +2,13 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias, cast
+from dataclasses import dataclass
+from typing import Any, TypeAlias, cast
 
 from agentguard._support.copies import private_copy
 from agentguard._support.values import NO_VALUE
 from agentguard.algorithms.machine import FOREVER, Machine, Operation, Reply
-from agentguard.algorithms.steps import ADMIT, APPLY, Replies
+from agentguard.algorithms.steps import ADMIT, APPLY, BoundStep, Replies
 from agentguard.core.call import ToolCall
 from agentguard.core.tool import Tool
 
@@ -72,13 +73,18 @@ class Cell:
         return self.store.batch([Step(self, operation, argument)])
 
 
-class Step(NamedTuple):
+@dataclass(slots=True)
+class Step:
     """One operation. One that is not binding takes nothing if it refuses, but stops no other."""
 
     cell: Cell
     operation: Operation[Any]
     argument: Any = None
     is_binding: bool = True
+
+    def bound_to(self, state: Machine, place: int) -> BoundStep:
+        operation, rules = self.operation, self.cell.rules
+        return place, operation, state, rules, self.argument, state.on_calendar, self.is_binding
 
 
 class Batch:
@@ -159,12 +165,12 @@ def undoing(steps: Sequence[Step], receipt: Receipt) -> list[Step]:
     """Return the steps that take an admission back. One that was refused has taken nothing."""
     at, replies, _ = receipt
     undone = []
-    for place, (cell, _, argument, is_binding) in enumerate(steps):
-        reply = replies.get(place) if replies else None
+    for place, step in enumerate(steps):
+        cell, reply = step.cell, replies.get(place) if replies else None
         if reply is not None and cell.machine.refuses(reply):
-            if is_binding:
+            if step.is_binding:
                 return []
-        elif opposite := cell.machine.undoing(argument, reply, at):
+        elif opposite := cell.machine.undoing(step.argument, reply, at):
             undone.append(Step(cell, *opposite))
     return undone
 

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 
 from agentguard.algorithms.buckets import Buckets
 from agentguard.algorithms.circuit import Circuit
@@ -45,4 +46,4 @@ class LocalFallback:
             self._memory.batch(own).run(APPLY)
 
     def _twin(self, step: Step, rules: object) -> Step:
-        return step._replace(cell=self._memory.cell(step.cell.machine, step.cell.key, rules))
+        return replace(step, cell=self._memory.cell(step.cell.machine, step.cell.key, rules))

@@ -32,18 +32,18 @@ class OptimisticBatch(Batch):
         collector.put_off(lambda: self.run(APPLY))
 
     async def _apply(self, call: ToolCall | None, mode: str) -> Receipt:
-        cell, operation, argument, is_binding = self._step
+        step, cell = self._step, self._step.cell
         stored = cell.store.cell(Document, cell.key, None)
 
-        async def send(step: Step) -> Receipt:
-            batch = cell.store.batch([step])
+        async def send(own: Step) -> Receipt:
+            batch = cell.store.batch([own])
             return batch.run(APPLY) if call is None else await batch.ask(call, APPLY)
 
         while True:
             now, found, _ = await send(Step(stored, peek))
             before = found[0].text if found else ""
             state = state_from(cell.machine, before)
-            bound = 0, operation, state, cell.rules, argument, False, is_binding
+            bound = step.bound_to(state, 0)
             replies = apply_steps([bound], now, now, mode)
             if (after := text_of(state)) == (before or text_of(cell.machine())):
                 return now, replies, False

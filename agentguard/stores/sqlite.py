@@ -212,10 +212,11 @@ class SqliteTransport(Transport):
     ) -> Any:
         try:
             bound: list[BoundStep] = []
-            for place, (cell, operation, argument, is_binding) in enumerate(steps):
+            for place, step in enumerate(steps):
+                cell = step.cell
                 one = loaded[cell.key] = loaded.get(cell.key) or self._load(database, now, cell)
-                one.rules = one.rules if operation is peek else cell.rules
-                bound.append((place, operation, one.state, cell.rules, argument, True, is_binding))
+                one.rules = one.rules if step.operation is peek else cell.rules
+                bound.append(step.bound_to(one.state, place))
             return now, apply_steps(bound, now, now, mode), False
         except sqlite3.Error:
             raise

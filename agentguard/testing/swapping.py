@@ -34,7 +34,7 @@ def changed(tool: Tool, change: Callable[[Chain, contextlib.ExitStack], None]) -
 
         def apply(chain: Chain) -> None:
             if chain.tool.id == tool.id:
-                undo.callback(vars(chain).update, dict(vars(chain)))
+                undo.callback(chain.restore, chain.assembly())
                 undo.callback(setattr, chain.body, "function", chain.body.function)
                 change(chain, undo)
 

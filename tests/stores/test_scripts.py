@@ -133,10 +133,7 @@ class World:
         before = [self.states.get(key, machine()) for machine, key, *_ in asked]
         after = copy.deepcopy(before)
         steps = [Step(self.store.cell(*one[:3]), *one[3:]) for one in asked]
-        bound = [
-            (place, operation, after[place], cell.rules, argument, True, is_binding)
-            for place, (cell, operation, argument, is_binding) in enumerate(steps)
-        ]
+        bound = [step.bound_to(after[place], place) for place, step in enumerate(steps)]
         expected = apply_steps(bound, self.now, self.now, mode)
         assert self.store.batch(steps).run(mode) == (self.now, expected, False)
         for (machine, key, rules, *_), old, state in zip(asked, before, after, strict=True):

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from agentguard import kit
@@ -50,7 +51,7 @@ class Charge(Request):
         if not (self.budgets and mine.enforced):
             return other
         limits = tuple(map(min, mine.limits, theirs.limits))
-        self.limit_by(mine._replace(limits=limits, marks=tuple(map(min, mine.marks, theirs.marks))))
+        self.limit_by(replace(mine, limits=limits, marks=tuple(map(min, mine.marks, theirs.marks))))
         self.budgets += other.budgets
         self.varies = self.varies or other.varies
         self.session_key = other.session_key or self.session_key

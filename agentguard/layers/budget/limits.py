@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Hashable
+from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
@@ -197,7 +198,7 @@ def _terms(
         | lost_sessions.LIMITS_TOOL_CALLS * (limits.tool_calls != UNLIMITED)
         | lost_sessions.LIMITS_MODEL_CALLS * (min(limits[2:]) != UNLIMITED)
     )
-    return rules, rules._replace(idle=SESSION_IDLE), limits, limit_per_call, reach
+    return rules, replace(rules, idle=SESSION_IDLE), limits, limit_per_call, reach
 
 
 def _money(name: str, dollars: float | Decimal | None) -> int:

@@ -1,6 +1,7 @@
 """Works out which ledgers a call is charged to."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from agentguard.algorithms.ledger import UNLIMITED, Ledger, entries_of
 from agentguard.errors import ConfigurationError
@@ -59,7 +60,7 @@ class Spending(Requester):
                 cells += [budget.cell("session", session, call.tool) for session in outer]
             charges += [self._charge(cell, budget) for cell in cells]
         for charge in charges if call.tool.observing else ():
-            charge.limit_by(charge.cell.rules._replace(enforced=False))
+            charge.limit_by(replace(charge.cell.rules, enforced=False))
         return charges
 
     async def _keeping_count(self, call: ToolCall, session: Session) -> list[Charge]:

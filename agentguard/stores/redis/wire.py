@@ -3,6 +3,7 @@
 import functools
 import json
 from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from agentguard.algorithms.buckets import Buckets
@@ -41,11 +42,11 @@ def request_for(prefix: str, steps: Sequence[Step], mode: str) -> Request:
 
 
 def _step(step: Step) -> str:
-    cell, operation, argument, is_binding = step
+    cell, operation, argument = step.cell, step.operation, step.argument
     if write := _ARGUMENTS.get(operation):
         argument = write(argument)
     head = f'"{cell.machine.kind}","{operation.__name__}",{_rules(cell.rules)}'
-    return f"[{head},{_to_json(argument)},{'true' if is_binding else 'false'}]"
+    return f"[{head},{_to_json(argument)},{'true' if step.is_binding else 'false'}]"
 
 
 def _reply(step: Step, reply: Any) -> Any:
@@ -68,8 +69,8 @@ def _from_limbs(amount: int | list[int]) -> int:
 @functools.lru_cache(maxsize=1024, typed=True)
 def _rules(rules: Any) -> str:
     if isinstance(rules, Allowance):
-        rules = rules._asdict() | {"limits": _bounds(rules.limits), "marks": _bounds(rules.marks)}
-    return _to_json(rules._asdict() if isinstance(rules, CircuitRules) else rules)
+        rules = asdict(rules) | {"limits": _bounds(rules.limits), "marks": _bounds(rules.marks)}
+    return _to_json(asdict(rules) if isinstance(rules, CircuitRules) else rules)
 
 
 def _bounds(amounts: tuple[int, ...]) -> list[Any]:
