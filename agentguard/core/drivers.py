@@ -72,11 +72,15 @@ def _run(chain: Chain, call: ToolCall, args: Any, kwargs: Any) -> Generator[Any,
         call._result = yield from observed(handler, call) if is_observed else handler(call)
         _reset_current(token)
     except BaseException as error:
+        is_put_back = False
         try:
             collector.safely(functools.partial(report_error, call, error))
+            if token is not None:
+                collector.reset(token)
+                is_put_back = True
         finally:
-            # With no token, an interrupt came just as the variable was set.
-            CURRENT.set(call._caller) if token is None else collector.reset(token)
+            if not is_put_back:  # An interrupt came as the variable was set, or just now.
+                _set_current(call._caller)
         raise
 
 

@@ -153,8 +153,6 @@ class Place:
             self._line.weight -= self._weight
             if self._blocks:
                 self._line.blocked -= collections.Counter(self._blocks)
-            if not self._line.places and LINES.get(self._line_id) is self._line:
-                del LINES[self._line_id]
 
     async def _wait_sync(self, seconds: float | None) -> None:
         asleep = threading.Lock()
@@ -202,5 +200,8 @@ def wake_first(line_id: str) -> None:
     """Tell the first in line, if there is one, to try again."""
     if line_id in LINES:
         with LOCK:
-            while (line := LINES.get(line_id)) and not next(iter(line.places))._wake():
-                pass
+            while line := LINES.get(line_id):
+                if not line.places:
+                    del LINES[line_id]
+                elif next(iter(line.places))._wake():
+                    return

@@ -26,9 +26,7 @@ class Permits:
         self._attempt = attempt
         self._failures_before = failures_before
         self._state = _ASKING
-        self._all = permits = []
-        for request in plan.requests:
-            permits.append(Permit(request, call, attempt))
+        self._all = [Permit(request, call, attempt) for request in plan.requests]
         attempt.permits = self
 
     def holds(self, cell_id: str) -> bool:

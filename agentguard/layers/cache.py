@@ -101,10 +101,12 @@ class Cache(kit.Portable):
                 with LOCK:
                     value, is_safe = results.get()[key]
             except KeyError:
-                return await shelf.fill(call, key, inner)
-            if kit.is_heard(call):
-                kit.emit("cache_hit", call, logging.DEBUG, cache=self.name)
-            return value if is_safe else kit.private_copy(value)
+                pass  # The tool's errors must not be chained to this one, which holds its arguments.
+            else:
+                if kit.is_heard(call):
+                    kit.emit("cache_hit", call, logging.DEBUG, cache=self.name)
+                return value if is_safe else kit.private_copy(value)
+            return await shelf.fill(call, key, inner)
 
         return run
 

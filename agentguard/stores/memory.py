@@ -135,7 +135,8 @@ class _MemoryBatch(Batch):
 
     def _bind(self, now: float, utc: float) -> list[BoundStep]:
         bound: list[BoundStep] = []
-        expiring, needs_utc = [], False
+        expiring: list[_Record] = []
+        needs_utc = False
         for step in self._steps:
             cell = step.cell
             if (record := cell.record) is None or record.is_forgotten:

@@ -21,7 +21,7 @@ from agentguard.core.events import emit
 from agentguard.core.runtime import RUNTIME
 from agentguard.core.sync import run_sync
 from agentguard.core.tool import Tool
-from agentguard.core.waiting import can_await
+from agentguard.core.waiting import can_await, event_loop
 from agentguard.errors import ConfigurationError, StoreUnavailableError
 from agentguard.stores import results
 from agentguard.stores.base import Batch, Cell, Receipt, Step, Store, undoing
@@ -162,7 +162,7 @@ class _SharedBatch(Batch):
     async def ask(self, call: ToolCall, mode: str = ADMIT) -> Receipt:
         store, command = self._store, self._command(mode, must_arrive=False)
         try:
-            loop = running_loop() if can_await(call) else None
+            loop = event_loop(call.tool_name) if can_await(call) else None
             await store.batcher.deliver(command, loop, time_to_wait(call))
             if (receipt := command.receipt) is not None:
                 if store.tools_cut_off:

@@ -191,6 +191,21 @@ async def test_an_is_error_result_is_retried_only_if_that_is_safe(remote, idempo
     assert len(remote.runs) == runs
 
 
+async def test_an_is_error_result_that_blames_the_call_is_an_answer():
+    server, runs = MCPServer("files"), []
+
+    @server.tool()
+    def read(path: str) -> str:
+        runs.append(path)
+        raise ToolError(f"File not found: {path}")
+
+    policy = Policy(circuit_breaker=CircuitBreaker(1), read_only=True, max_retries=2)
+    async with Client(server) as client:
+        box = await remote_toolbox(client, policy)
+        results = [await box.acall("read", {"path": path}) for path in "abc"]
+    assert (runs, "File not found: c" in results[-1].text) == ([*"abc"], True)
+
+
 async def test_an_override_for_no_remote_tool_is_refused(remote):
     async with Client(remote) as client:
         with pytest.raises(ConfigurationError, match="'totl'"):

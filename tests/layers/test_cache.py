@@ -254,3 +254,8 @@ def test_invalidating_one_key_does_not_discard_anothers_result():
 def test_a_keyword_with_the_name_of_star_args_is_part_of_the_key():
     tool = guard(lambda *args, **named: named["args"], cache=Cache(60))
     assert (tool(args=1), tool(args=2)) == (1, 2)
+
+
+def test_a_miss_leaves_no_trace_on_the_tools_error(single):
+    error = attempt(single.guard(Script(ConnectionError()), cache=Cache(60)), "secret")
+    assert (type(error), error.__context__) == (ConnectionError, None)

@@ -6,6 +6,7 @@ import gc
 import pytest
 
 from agentguard import (
+    AgentGuardError,
     Approval,
     ApprovalRequired,
     AtMostOnce,
@@ -21,11 +22,12 @@ from agentguard import (
     OutcomeUnknownError,
     RateLimiter,
     RateLimitError,
+    Usage,
     ValidationError,
     guard,
     session,
 )
-from tests.support.kinds import Gate, Script, attempt, in_background, together, until
+from tests.support.kinds import KINDS, Gate, Script, attempt, call, in_background, together, until
 
 pytestmark = pytest.mark.usefixtures("store")
 
@@ -256,3 +258,56 @@ async def test_a_tool_can_be_called_while_its_callers_generator_closes():
     await anext(opened := stream())
     await opened.aclose()
     assert budget.usage.cost == 1
+
+
+@pytest.mark.parametrize("period", [None, 3600])
+def test_unnamed_session_budgets_with_the_same_scope_and_period_are_one_total(period):
+    tool = guard(lambda: "ran", cost=1)
+
+    def request(tenant, period):
+        with session(tenant=tenant, budget=Budget(max_cost=2, per="tenant", period=period)):
+            return type(attempt(tool))
+
+    assert [request("a", period) for _ in range(3)] == [str, str, BudgetExceededError]
+    assert (request("b", period), request("a", 86_400)) == (str, str)
+
+
+def test_a_named_session_counts_its_free_calls_once_it_has_spent_something():
+    free, paid = guard(lambda: None, name="free"), guard(lambda: None, name="paid", cost=1)
+    with session("chat") as run:
+        free(), paid(), free()
+    assert run.usage == session("chat").usage == Usage(cost=1, tool_calls=3)
+
+
+@pytest.mark.parametrize("refusing", ["rate_limit", "concurrency_limit", "budget"])
+def test_an_attempt_that_one_gate_refuses_takes_nothing_from_the_others(refusing):
+    gates = {
+        "rate_limit": RateLimiter(calls_per_hour=1, burst=2, name="rate"),
+        "concurrency_limit": ConcurrencyLimiter(2, name="slots"),
+        "budget": Budget(max_cost=2, name="money"),
+    }
+    gate = Gate()
+    rival = guard(KINDS[0].make(Script(gate)), name="rival", cost=1, **{refusing: gates[refusing]})
+    holders = [in_background(rival) for _ in range(2)]
+    gate.wait_for(2)
+    tool = guard(lambda: "ran", cost=1, **gates)
+    assert all(isinstance(attempt(tool), AgentGuardError) for _ in range(3))
+    del gates[refusing]
+    assert [guard(lambda: "ran", cost=1, **gates)() for _ in range(2)] == ["ran", "ran"]
+    gate.open()
+    assert [holder.result() for holder in holders] == ["done", "done"]
+
+
+def test_a_tool_does_not_wait_for_a_slot_that_only_its_callers_hold(single):
+    limiter = ConcurrencyLimiter(2, max_queued=5)
+
+    def function(depth):
+        return tool(depth - 1) if depth else "bottom"
+
+    async def coroutine(depth):
+        return await tool(depth - 1) if depth else "bottom"
+
+    tool = guard(coroutine if single.is_async else function, concurrency_limit=limiter)
+    with pytest.raises(ConcurrencyLimitError, match="its own callers hold"):
+        call(tool, 2)
+    assert (call(tool, 1), limiter.running) == ("bottom", 0)
