@@ -15,7 +15,7 @@ from agentguard.core.attempt import Attempt
 from agentguard.core.call import ToolCall, attempt_of, own_time_left
 from agentguard.core.layer import Handler
 from agentguard.core.runtime import RUNTIME
-from agentguard.core.waiting import event_loop
+from agentguard.core.waiting import needs_asyncio
 from agentguard.errors import ToolTimeoutError
 
 _this_thread = threading.local()
@@ -69,7 +69,10 @@ def cancel_when_late(
     expire: Callable[[ToolCall, Attempt], ToolTimeoutError],
 ) -> Handler:
     async def run(call: ToolCall) -> Any:
-        loop = event_loop(call.tool.name)
+        try:
+            loop = asyncio.get_running_loop()
+        except RuntimeError:
+            raise needs_asyncio(call.tool.name) from None
         task = asyncio.current_task(loop)
         assert task is not None
         alarms = getattr(_this_thread, "alarms", None)

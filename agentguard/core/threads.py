@@ -140,9 +140,7 @@ def abandon_when_late(
         try:
             worker.give(job)
             while time_left and not job.done.acquire(True, min(time_left, 86_400)):
-                time_left = own_time_left(
-                    call, attempt
-                )  # Its clock may have been stopped meanwhile.
+                time_left = own_time_left(call, attempt)  # Its clock may have been stopped.
         except BaseException:
             if not job.withdraw():
                 _abandon(job)

@@ -7,7 +7,7 @@ from agentguard.core.attempt import STARTED, Attempt
 from agentguard.core.call import ToolCall, new_call, open_attempt
 from agentguard.core.deadlines import out_of_time, stopwatch_of
 from agentguard.core.layer import Handler
-from agentguard.core.stopwatch import least
+from agentguard.core.stopwatch import Stopwatch, least
 from agentguard.core.threads import abandon_when_late
 from agentguard.errors import ToolTimeoutError
 
@@ -44,7 +44,8 @@ def in_time(inner: Handler, seconds: float | None, *, is_async: bool) -> Handler
 
     def start(call: ToolCall, attempt: Attempt) -> float:
         """Return the seconds that the attempt has."""
-        stopwatch = stopwatch_of(call)
+        if (stopwatch := call._stopwatch) is None:
+            stopwatch = call._stopwatch = Stopwatch()
         if seconds is not None and not stopwatch.under_deadline:
             attempt.ends_at = stopwatch.now() + seconds
             return seconds

@@ -50,11 +50,15 @@ async def sleep(call: ToolCall, seconds: float) -> None:
 def event_loop(tool_name: str) -> Any:
     """Return the running asyncio loop, for a call that has to wait or to time out."""
     if (loop := running_loop()) is None:
-        raise ConfigurationError(
-            f"'{tool_name}' needs an asyncio event loop here, and none is running; agentguard "
-            "does not support trio or any other loop, so run the tool under asyncio"
-        )
+        raise needs_asyncio(tool_name)
     return loop
+
+
+def needs_asyncio(tool_name: str) -> ConfigurationError:
+    return ConfigurationError(
+        f"'{tool_name}' needs an asyncio event loop here, and none is running; agentguard does "
+        "not support trio or any other loop, so run the tool under asyncio"
+    )
 
 
 def round_up(seconds: float) -> float:

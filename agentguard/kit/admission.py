@@ -13,6 +13,7 @@ from agentguard.core.waiting import LINES
 from agentguard.kit.gates import Request, Requester
 from agentguard.kit.permits import Permits
 from agentguard.kit.plans import Plan
+from agentguard.stores.base import Receipt
 
 
 class Admission:
@@ -42,28 +43,28 @@ class Admission:
             plan = (outside_sessions if session is None else session.state).get(self)
             if plan is None or plan.epoch is not RUNTIME.epoch:
                 plan = await self._plan(call)
-            granted_at, failures = None, plan.failures.count
+            granted, failures = None, plan.failures.count
             try:
                 try:
                     if not plan.is_plain or (plan.queues and LINES):
                         await Permits(plan, call, attempt, failures).obtain()
-                    elif (receipt := plan.batch.run() if plan.batch else _YES)[1]:
+                    elif (receipt := plan.batch.run() if plan.batch else _YES)[1] and (
+                        plan.has_news(receipt[1])
+                    ):
                         await Permits(plan, call, attempt, failures).obtain(receipt)
                     else:
-                        granted_at = receipt[0]
+                        granted = receipt
                         if cost:
                             attempt.cost = cost
                             plan.tally.cost += cost
                     value = await inner(call)
                 except BaseException as error:
-                    if permits := _held(plan, call, attempt, granted_at, failures):
+                    if permits := _held(plan, call, attempt, granted, failures):
                         await permits.settle(None, error)
                     raise
                 if (
-                    granted_at is None
-                    or attempt.stage == WAITING
-                    or failures != plan.failures.count
-                ) and (permits := _held(plan, call, attempt, granted_at, failures)):
+                    granted is None or attempt.stage == WAITING or failures != plan.failures.count
+                ) and (permits := _held(plan, call, attempt, granted, failures)):
                     await permits.settle(value, None)
                 return value
             except BaseException:
@@ -98,14 +99,14 @@ class Admission:
         return plan
 
 
-_YES = 0.0, None, False
+_YES: Receipt = 0.0, None, False
 
 
 def _held(
-    plan: Plan, call: ToolCall, attempt: Attempt, granted_at: float | None, failures: int
+    plan: Plan, call: ToolCall, attempt: Attempt, granted: Receipt | None, failures: int
 ) -> Permits | None:
-    if granted_at is not None:
-        Permits(plan, call, attempt, failures).granted_plainly(granted_at)
+    if granted is not None:
+        Permits(plan, call, attempt, failures).granted_plainly(granted)
     permits: Permits | None = attempt.permits
     return permits
 

@@ -49,6 +49,10 @@ class Request:
         """Return the argument for one attempt. Set `permit.objection` to refuse without asking."""
         return self.argument
 
+    def is_plain_yes(self, reply: Any) -> bool:
+        """Whether this reply, like None, calls for nothing unless the attempt fails."""
+        return False
+
     def refusal(self, permit: "Permit") -> AgentGuardError | None:
         """Return the error for a reply that refuses. A guard that observes may have none."""
         raise NotImplementedError

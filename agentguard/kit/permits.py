@@ -33,11 +33,10 @@ class Permits:
         """Whether the attempt now has a permit of that state."""
         return any(p.at is not None and p.request.cell.id == cell_id for p in self._all)
 
-    def granted_plainly(self, at: float) -> None:
+    def granted_plainly(self, receipt: Receipt) -> None:
         """Stand for an admission that was a plain yes, now that there is something to settle."""
         self._state = _ADMITTED
-        for permit in self._all:
-            permit.at = at
+        _take_in(self._all, receipt, ADMIT)
 
     async def obtain(self, receipt: Receipt | None = None, mode: str = ADMIT) -> None:
         """Return once every permit is granted. A call that has to wait holds none meanwhile.

@@ -1,6 +1,7 @@
 """Sorts the requests that admit a tool's attempts into the batches that their stores take."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from agentguard.core.runtime import Tally
 from agentguard.kit.gates import Failures, Request
@@ -47,6 +48,13 @@ class Plan:
         elif steps:
             self.batch = None if varies else steps[0].cell.store.batch(steps)
             self.groups.append((range(len(steps)), self.batch))
+
+    def has_news(self, replies: dict[int, Any]) -> bool:
+        """Whether the replies, by place, say more than a plain yes."""
+        for place in replies:  # noqa: SIM110 - all() over a generator is three times as slow.
+            if not self.requests[place].is_plain_yes(replies[place]):
+                return True
+        return False
 
 
 def _places_by_store(steps: list[Step]) -> list[Sequence[int]]:

@@ -27,6 +27,7 @@ from agentguard.kit import (
 _KEYS = KeyMaker("the cache", in_process=True)
 _LONG_KEY = 256
 _is_flat = SCALARS.issuperset
+_TOLD_BY_EQUALITY = frozenset({str, int, type(None)})  # True and 1.0 are equal to 1.
 
 _Entry: TypeAlias = tuple[Any, bool]
 """A result, and whether it can be handed out without a copy."""
@@ -101,7 +102,7 @@ class Cache(kit.Portable):
                 with LOCK:
                     value, is_safe = results.get()[key]
             except KeyError:
-                pass  # The tool's errors must not be chained to this one, which holds its arguments.
+                pass  # It holds the arguments, so the tool's errors must not be chained to it.
             else:
                 if kit.is_heard(call):
                     kit.emit("cache_hit", call, logging.DEBUG, cache=self.name)
@@ -228,5 +229,8 @@ class _Shelf:
 
 def _key_of(values: tuple[Any, ...]) -> Hashable | None:
     """Return a key for plain values, which need no spelling out."""
-    types = tuple(map(type, values))
-    return values + types if _is_flat(types) else None
+    for value in values:
+        if type(value) not in _TOLD_BY_EQUALITY:
+            types = tuple(map(type, values))
+            return values + types if _is_flat(types) else None
+    return values

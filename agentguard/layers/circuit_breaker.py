@@ -100,6 +100,9 @@ class _Pass(Request):
     settles_at_failure = True
     failures: kit.Failures
 
+    def is_plain_yes(self, reply: Ticket) -> bool:
+        return not (reply.wait or reply.success_matters)
+
     def refusal(self, permit: Permit) -> CircuitOpenError:
         name, recovery_in = permit.call.tool_name, kit.round_up(permit.reply.wait)
         return CircuitOpenError(

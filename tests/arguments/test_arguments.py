@@ -355,3 +355,18 @@ def test_two_parameters_may_share_a_hint():
         return source, target
 
     assert convert(Unit.KELVIN, target=Unit.CELSIUS) == convert("kelvin", "celsius")
+
+
+@pytest.mark.parametrize(
+    "kwargs",
+    [{}, {"limit": 1}, {"price": float("nan")}, {"price": 1.5, "limt": 1}, {"price": True}],
+    ids=str,
+)
+def test_a_call_by_name_is_checked_as_closely_as_any(kwargs):
+    @guard
+    def quote(price: float, *, limit: int = 3):
+        return price, limit
+
+    assert (quote(price=1.5), quote(price="2", limit="4")) == ((1.5, 3), (2, 4))
+    with pytest.raises(ValidationError):
+        quote(**kwargs)

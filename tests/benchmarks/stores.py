@@ -29,7 +29,8 @@ async def async_add(a: int, b: int) -> int:
 
 
 def limited(function):
-    return guard(function, rate_limit=RateLimiter(calls_per_hour=PER_HOUR))
+    name = f"limited_{function.__name__}"
+    return guard(function, name=name, rate_limit=RateLimiter(calls_per_hour=PER_HOUR))
 
 
 def fully_guarded(function):
@@ -73,19 +74,25 @@ def compare_with_limits(server, rounds, calls=128):
         limiters = {name: getattr(strategies, f"{name}RateLimiter")(storage) for name in STRATEGIES}
         return [lambda a, b, n=name: limiters[n].hit(rate, n) for name in STRATEGIES]
 
-    blocking = [limited(add), *rivals(limits.strategies, limits.storage.RedisStorage(server.url))]
+    storage = limits.storage.RedisStorage(server.url)
+    blocking = [limited(add), fully_guarded(add), *rivals(limits.strategies, storage)]
     storage = limits.aio.storage.RedisStorage(f"async+{server.url}", implementation="redispy")
-    awaited = [limited(async_add), *rivals(limits.aio.strategies, storage)]
-    print(f"\nLimiter alone, µs a call: agentguard, then limits' {', '.join(STRATEGIES)}")
+    awaited = [
+        limited(async_add),
+        fully_guarded(async_add),
+        *rivals(limits.aio.strategies, storage),
+    ]
+    print(f"\nµs a call: our limiter, with breaker and budget too; limits' {', '.join(STRATEGIES)}")
     with asyncio.Runner() as runner:
         for label, timers in {
             "sync": [time_sync(function, calls) for function in blocking],
             "1 task": [time_tasks(runner, function, calls, 1) for function in awaited],
             f"{TASKS} tasks": [time_tasks(runner, function, calls, TASKS) for function in awaited],
         }.items():
-            ours, *theirs = best_of(rounds, *timers)
-            figures = "".join(f"{figure:8.1f}" for figure in (ours, *theirs))
-            print(f"{label:10}{figures}   {min(theirs) / ours:.2f} times as fast as the fastest")
+            times = best_of(rounds, *timers)
+            figures = "".join(f"{figure:8.1f}" for figure in times)
+            ratios = " and ".join(f"{min(times[2:]) / ours:.2f}" for ours in times[:2])
+            print(f"{label:10}{figures}   {ratios} times as fast as the fastest")
 
 
 def work(url, tasks, seconds, barrier, counts):
