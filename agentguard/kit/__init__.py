@@ -24,7 +24,7 @@ from agentguard.core.deadlines import clocks_stopped, time_to_wait
 from agentguard.core.events import emit, is_heard
 from agentguard.core.keys import KeyMaker
 from agentguard.core.layer import Handler, Layer, ResultCheck
-from agentguard.core.origin import is_made_by_model, models_mark
+from agentguard.core.origin import caution_model, is_made_by_model, models_mark
 from agentguard.core.runtime import RUNTIME, PerRuntime
 from agentguard.core.session import Session, key_part
 from agentguard.core.substitutes import Substitute
@@ -88,6 +88,7 @@ __all__ = [
     "callers_of",
     "calls_for_fallback",
     "causes",
+    "caution_model",
     "check_per",
     "clean_up",
     "clocks_stopped",

@@ -12,7 +12,7 @@ from agentguard.algorithms.grants import Grants
 from agentguard.algorithms.ledger import Ledger
 from agentguard.algorithms.machine import DAY, FOREVER
 from agentguard.algorithms.slots import Slots
-from agentguard.stores.redis.wire import LIMB
+from agentguard.stores.redis.ledger_wire import LIMB
 from agentguard.stores.transport import FORMAT, RECALL_LIMIT
 
 MACHINES = (Buckets, Circuit, Ledger, Slots, Claim, Grants, Document)

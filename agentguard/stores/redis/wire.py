@@ -9,16 +9,13 @@ from typing import Any, NamedTuple
 from agentguard.algorithms.buckets import Buckets
 from agentguard.algorithms.circuit import Circuit, CircuitRules, Ticket
 from agentguard.algorithms.claim import Claim, Ending, Standing
-from agentguard.algorithms.ledger import UNLIMITED, Allowance, Entries, Ledger, Notice, Statement
+from agentguard.algorithms.ledger import Allowance, Ledger
 from agentguard.algorithms.machine import Machine
 from agentguard.algorithms.slots import Slots
 from agentguard.algorithms.steps import Replies
-from agentguard.core.usage import Amounts
 from agentguard.stores.base import Step
+from agentguard.stores.redis import ledger_wire
 from agentguard.stores.transport import peek
-
-LIMB = 2**52
-_LARGEST = 2**140  # Far above `UNLIMITED`, with room for sums in the highest limb.
 
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False, allow_nan=False).encode
 
@@ -55,34 +52,11 @@ def _reply(step: Step, reply: Any) -> Any:
     return read(reply) if (read := _REPLIES.get(step.operation)) else reply
 
 
-def _to_limbs(amount: int) -> int | list[int]:
-    if -LIMB < amount < LIMB:
-        return amount
-    rest, low = divmod(max(-_LARGEST, min(amount, _LARGEST)), LIMB)
-    return [*divmod(rest, LIMB), low]
-
-
-def _from_limbs(amount: int | list[int]) -> int:
-    return amount if isinstance(amount, int) else (amount[0] * LIMB + amount[1]) * LIMB + amount[2]
-
-
 @functools.lru_cache(maxsize=1024, typed=True)
 def _rules(rules: Any) -> str:
     if isinstance(rules, Allowance):
-        rules = asdict(rules) | {"limits": _bounds(rules.limits), "marks": _bounds(rules.marks)}
+        rules = ledger_wire.rules_as_data(rules)
     return _to_json(asdict(rules) if isinstance(rules, CircuitRules) else rules)
-
-
-def _bounds(amounts: tuple[int, ...]) -> list[Any]:
-    return [amount != UNLIMITED and _to_limbs(amount) for amount in amounts]
-
-
-def _entries(entries: Entries) -> Any:
-    return [(resource, _to_limbs(amount)) for resource, amount in entries]
-
-
-def _order(order: tuple[Any, ...]) -> Any:
-    return _entries(order[0]), *order[1:]
 
 
 def _ending(ending: Ending) -> Any:
@@ -93,14 +67,10 @@ def _standing(reply: list[str]) -> Standing:
     return Standing(reply[0], reply[1], json.loads(reply[2]))
 
 
-def _notices(notices: list[Any]) -> list[Notice]:
-    return [Notice(resource, _from_limbs(used), is_alert) for resource, used, is_alert in notices]
-
-
 def _state(machine: type[Machine], fields: dict[str, Any]) -> Machine:
     if machine is Ledger:
-        fields |= {name: list(map(_from_limbs, fields[name])) for name in ("used", "alerted")}
-    elif machine is Claim:
+        return ledger_wire.state_from(fields)
+    if machine is Claim:
         fields["result"] = json.loads(fields["result"])
     elif machine is Slots:
         fields["leases"] = dict(fields["leases"])  # Lua has one kind of empty table.
@@ -108,14 +78,11 @@ def _state(machine: type[Machine], fields: dict[str, Any]) -> Machine:
 
 
 _ARGUMENTS: dict[Any, Callable[[Any], Any]] = {
-    **dict.fromkeys((Ledger.charge, Ledger.count, Ledger.correct, Ledger.cancel), _order),
-    Ledger.open: _entries,
+    **ledger_wire.ARGUMENTS,
     Claim.end: _ending,
 }
 _REPLIES: dict[Any, Callable[[Any], Any]] = {
-    Ledger.charge: lambda reply: Statement(reply[0], _notices(reply[1])),
-    Ledger.correct: _notices,
-    Ledger.read: lambda reply: Amounts(*map(_from_limbs, reply)),
+    **ledger_wire.REPLIES,
     Buckets.take: float,
     Buckets.wait_for: float,
     Circuit.admit: lambda reply: Ticket(*reply),

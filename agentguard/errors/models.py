@@ -1,0 +1,42 @@
+"""Errors for a model that does not do as it should."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from agentguard.errors.base import AgentGuardError
+
+
+class UnknownToolError(AgentGuardError):
+    """The model asked for a tool that does not exist.
+
+    Attributes:
+        available: The names of the tools that do.
+    """
+
+    code = "unknown_tool"
+    _figures = ("available",)
+
+    def __init__(self, message: str, *, tool_name: str = "", available: Sequence[str]) -> None:
+        super().__init__(message, tool_name=tool_name)
+        self.available = list(available)
+
+    @property
+    def feedback(self) -> str:
+        return (
+            f"{self.message} The tools are: {', '.join(self.available) or 'none'}. "
+            "If none of them can help, stop and say so."
+        )
+
+
+class UnexpectedModelBehavior(AgentGuardError):
+    """An agent's run reached a bound without an answer.
+
+    Attributes:
+        messages: The conversation so far.
+    """
+
+    code = "unexpected_model_behavior"
+
+    def __init__(self, message: str, *, tool_name: str = "", messages: Sequence[Any] = ()) -> None:
+        super().__init__(message, tool_name=tool_name)
+        self.messages = list(messages)
