@@ -12,6 +12,7 @@ from agentguard.core.origin import called_by_model
 from agentguard.core.pricing import Cost
 from agentguard.core.session import Session
 from agentguard.core.tool import Tool
+from agentguard.core.trust import trust_prompt
 from agentguard.core.types import (
     AgentGuardError,
     AnomalousResponseError,
@@ -26,6 +27,7 @@ from agentguard.core.types import (
     LoopDetectedError,
     ModelRetry,
     OutcomeUnknownError,
+    PermissionDeniedError,
     RateLimitError,
     StoreUnavailableError,
     TimeoutError,
@@ -45,6 +47,7 @@ from agentguard.layers.cache import Cache
 from agentguard.layers.circuit_breaker import CircuitBreaker, CircuitState
 from agentguard.layers.concurrency_limit import ConcurrencyLimiter
 from agentguard.layers.loop_detection import LoopDetector
+from agentguard.layers.permissions import Hosts, OneOf, Trusted, Within
 from agentguard.layers.rate_limit import RateLimiter
 from agentguard.layers.retry import Retry
 from agentguard.policy import Policy
@@ -110,6 +113,7 @@ __all__ = [
     "HallucinationError",
     "HallucinationResult",
     "Handler",
+    "Hosts",
     "LLMCost",
     "Layer",
     "LoopDetectedError",
@@ -117,7 +121,9 @@ __all__ = [
     "ModelRequest",
     "ModelRetry",
     "Observation",
+    "OneOf",
     "OutcomeUnknownError",
+    "PermissionDeniedError",
     "Policy",
     "RateLimitError",
     "RateLimiter",
@@ -133,11 +139,13 @@ __all__ = [
     "ToolCall",
     "ToolTimeoutError",
     "Toolbox",
+    "Trusted",
     "UnexpectedModelBehavior",
     "UnknownToolError",
     "Usage",
     "ValidationError",
     "ValidationResult",
+    "Within",
     "approval_check",
     "argument_checker",
     "arun_agent",
@@ -156,4 +164,5 @@ __all__ = [
     "sleep",
     "stats",
     "tool_of",
+    "trust_prompt",
 ]

@@ -13,6 +13,7 @@ from agentguard.core.runtime import RUNTIME
 from agentguard.core.session import Session
 from agentguard.errors import ValidationError
 from agentguard.guard import tool_of
+from agentguard.layers.permissions import Permissions
 from agentguard.sessions import current_session
 
 
@@ -56,11 +57,14 @@ def approval_check(function: Callable[..., Any]) -> Callable[..., Awaitable[bool
     if approval is None or approval.approver is not None:
         return None
     receiver = (function.__self__,) if inspect.ismethod(function) else ()
+    rules = tool.options.get("allow") and not tool.observing and Permissions(tool)
 
     async def check(*args: Any, **kwargs: Any) -> bool:
         call = new_call(tool, (*receiver, *args), kwargs)
         if tool.validation:
             tool.validation.examine(call)
+        if rules and await rules.examine(call):
+            return bool(approval.on_breach)
         return bool(await approval.is_needed(call))
 
     return check

@@ -18,6 +18,7 @@ from agentguard.core.wrappers import chain_of, guarded_function
 from agentguard.errors import ConfigurationError
 from agentguard.kit.admission import Admission, Repeats
 from agentguard.kit.gates import Gate
+from agentguard.layers import permissions
 from agentguard.layers.budget import Spending
 from agentguard.layers.fallback import Fallback
 from agentguard.layers.loop_detection import LoopGuard
@@ -111,19 +112,24 @@ def _layers(tool: Tool) -> Iterator[Any]:
     spending = Spending(get("budget") or (), tool)
     requesters = [gate.requester(tool) for gate in gates if isinstance(gate, Gate)]
     admission = Admission([*requesters, spending], tool, always_holds=bool(inside))
+    ask = approval.hold if (approval := get("approval")) and approval.on_breach else None
+    trusting = get("trusted_result") and permissions.TrustResults()
 
     yield tool.validation
     yield get("custom_validators") and CustomValidators(tool.options["custom_validators"])
     yield LoopGuard()
     yield from (layer for layer in own if layer not in per_attempt)
+    yield get("allow") and permissions.Permissions(tool, ask)
+    yield not tool.is_stream and get("redact")
     yield get("fallback") and Fallback(_fallbacks(tool), Admission([spending], tool).check)
+    yield not tool.is_stream and trusting  # Its cached results count, and a fallback's do not.
     # The deadline starts here so that it covers waiting for a duplicate. Approval stops its clock.
     yield get("deadline") and Deadline(tool.options["deadline"])
     yield from map(get, ("cache", "at_most_once", "approval", "retry"))
     yield admission
     yield from inside
     yield inside and Repeats(admission)
-    yield tool.is_stream and Pump()
+    yield from (Pump(), get("redact"), trusting) if tool.is_stream else ()
     yield from tool.result_checks
     yield tool.price.layer
     yield tool.time_limit and Timeout(get("timeout"))
@@ -162,6 +168,12 @@ def _reject_contradictions(tool: Tool) -> None:
             raise ConfigurationError(
                 f"'{tool.name}' is a stream, whose items cannot be kept for a later call, so it "
                 f"cannot have {keyword}; return a list instead"
+            )
+    for other in (tool.is_stream and options.get("redact") and options.get("fallback")) or ():
+        if not (chain_of(other) and chain_of(other).tool.options.get("redact")):
+            raise ConfigurationError(
+                f"'{tool.name}' is a stream, so its redact= cannot reach a fallback's items; "
+                "guard the fallback with redact= too"
             )
     if options.get("schema") is not None and options.get("validate_input") is False:
         raise ConfigurationError(f"'{tool.name}' has a schema, but validate_input=False")

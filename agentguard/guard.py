@@ -7,9 +7,10 @@ from typing import Any, TypeVar, Unpack, cast, overload
 
 from agentguard.chain import Chain
 from agentguard.core import settings
-from agentguard.core.tool import Tool
-from agentguard.core.wrappers import chain_of, guarded_function
+from agentguard.core.wrappers import chain_of, guarded_function, tool_of
 from agentguard.policy import Options, check_options
+
+__all__ = ["ensure_guarded", "guard", "tool_of"]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -29,6 +30,7 @@ def guard(function: Any = None, /, **options: Unpack[Options]) -> Any:
         validate_input: Check and repair the arguments by their hints. On by default.
         schema: A JSON Schema to check keyword arguments by, in place of hints.
         custom_validators: `[check(call)]`, run before the tool.
+        allow: Maps a parameter, or a path into it, to a rule or `f(value)`.
         fallback: A function with the tool's signature, or a list of them to try in order.
         cache: A `Cache`.
         at_most_once: True or an `AtMostOnce`.
@@ -47,14 +49,16 @@ def guard(function: Any = None, /, **options: Unpack[Options]) -> Any:
         cost: The price of an attempt: a number, a `Cost` or an `LLMCost`.
         idempotent: The tool is safe to repeat, also after a timeout.
         read_only: The tool has no side effects, and so is idempotent.
+        trusted_result: `Trusted()` passes what the tool returns.
+        redact: Remove credentials from results: True, or patterns to remove as well.
         polled: Repeating the tool is no loop.
         ignore: The tool's errors that are answers, not failures: types, or `f(error) -> bool`.
         injected: Parameters that a framework fills, beyond those that their hints give away.
         policy: A `Policy`. The keywords given here win over it.
         layers: Your own `Layer`s, outermost first.
         on_event: Listeners for this tool's events.
-        mode: `"observe"` makes this guard's breaker, limiters, budgets and verifier report what
-            they would refuse, and let it pass.
+        mode: `"observe"` makes this guard's rules, breaker, limiters, budgets and verifier report
+            what they would refuse, and let it pass.
 
     Raises:
         ConfigurationError: An option is misspelt, impossible or at odds with another.
@@ -93,12 +97,6 @@ def ensure_guarded(
     if inspect.ismethod(function):
         wrapper = types.MethodType(wrapper, function.__self__)
     return cast(_Function, wrapper)
-
-
-def tool_of(function: Any) -> Tool | None:
-    """Return the facts about a function that `guard` made, or None for any other."""
-    chain: Chain | None = chain_of(function)
-    return chain.tool if chain else None
 
 
 def _split(options: Mapping[str, Any]) -> tuple[dict[str, Any], Mapping[str, Any]]:

@@ -1,5 +1,6 @@
 """`guard`'s keywords: their types, their checks, and `Policy`, which holds them for reuse."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
 from types import MappingProxyType
@@ -21,6 +22,7 @@ from agentguard.layers.budget import Budget
 from agentguard.layers.cache import Cache
 from agentguard.layers.circuit_breaker import CircuitBreaker
 from agentguard.layers.concurrency_limit import ConcurrencyLimiter
+from agentguard.layers.permissions import Rule, as_rule
 from agentguard.layers.rate_limit import RateLimiter
 from agentguard.layers.retry import Retry
 
@@ -34,6 +36,7 @@ class Options(TypedDict, total=False):
     validate_input: bool
     schema: Mapping[str, Any] | None
     custom_validators: Sequence[Callable[[ToolCall], Any]] | None
+    allow: Mapping[str, Rule | Callable[[Any], Any]] | None
     fallback: Callable[..., Any] | Sequence[Callable[..., Any]] | None
     cache: Cache | None
     at_most_once: bool | AtMostOnce | None
@@ -53,6 +56,8 @@ class Options(TypedDict, total=False):
     cost: float | Decimal | Price | None
     idempotent: bool
     read_only: bool
+    trusted_result: bool
+    redact: bool | str | re.Pattern[str] | Sequence[str | re.Pattern[str]] | None
     polled: bool
     ignore: Ignore | Sequence[Ignore] | None
     injected: Sequence[str] | None
@@ -143,6 +148,21 @@ def _verifier(name: str, value: Any) -> Any:
     return _instance(ResponseVerifier, switch=True)(name, value)
 
 
+def _rules(name: str, value: Any) -> Any:
+    if not isinstance(value, Mapping):
+        raise settings.invalid(name, "a dict of rules by parameter", value)
+    for text, rule in value.items():
+        settings.text("each name in allow", text)
+        as_rule(rule)
+    return dict(value)
+
+
+def _redaction(name: str, value: Any) -> Any:
+    from agentguard.layers.redaction import Redaction
+
+    return None if value is False else Redaction(() if value is True else settings.several(value))
+
+
 def _ignored(name: str, value: Any) -> Any:
     if isinstance(value, type) or not callable(value):
         return settings.exception_types(name, value)[0]
@@ -167,11 +187,20 @@ def _own_layer(name: str, value: Any) -> Any:
 
 check_budgets = _each(_instance(Budget))
 
-_NEVER_NONE = ("validate_input", "validate_output", "idempotent", "read_only", "polled", "mode")
+_NEVER_NONE = (
+    "validate_input",
+    "validate_output",
+    "idempotent",
+    "read_only",
+    "trusted_result",
+    "polled",
+    "mode",
+)
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "validate_input": settings.flag,
     "schema": _instance(Mapping),
     "custom_validators": _each(_callback(1)),
+    "allow": _rules,
     "fallback": _each(_callback(None)),
     "cache": _instance(Cache),
     "at_most_once": _instance(AtMostOnce, switch=True),
@@ -191,6 +220,8 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "cost": lambda name, value: value if isinstance(value, Price) else Price(value),
     "idempotent": settings.flag,
     "read_only": settings.flag,
+    "trusted_result": settings.flag,
+    "redact": _redaction,
     "polled": settings.flag,
     "ignore": _each(_ignored),
     "injected": _each(settings.text),

@@ -1,13 +1,15 @@
 """The `session` context manager."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from agentguard._support.entries import current_entry
 from agentguard.core import settings
-from agentguard.core.lost_sessions import SCOPES, SCOPES_BY_TENANT
+from agentguard.core.lost_sessions import LIMITS_TOOL_CALLS, SCOPES, SCOPES_BY_TENANT
 from agentguard.core.session import Session
+from agentguard.core.tool_lists import ToolList
 from agentguard.core.usage import Usage
+from agentguard.core.wrappers import tool_of
 from agentguard.errors import ConfigurationError
 from agentguard.layers.budget import Budget, usage_of
 from agentguard.layers.loop_detection import LoopDetector
@@ -29,6 +31,7 @@ def session(
     deps: Any = None,
     loop_detector: LoopDetector | bool | None = None,
     approved: Iterable[str] | None = None,
+    tools: Iterable[str | Callable[..., Any]] | None = None,
     transparent: bool = False,
     detached: bool = False,
 ) -> Session:
@@ -46,6 +49,7 @@ def session(
         deps: Anything that validators and tools need; they find it on `call.deps`.
         loop_detector: Watches all calls. By default only a model's are watched; False, none.
         approved: The `approval_id`s of calls that a person has approved.
+        tools: The only tools that may run, as names or functions. An inner list can only narrow it.
         transparent: Share the cached results, at-most-once keys and loop history of the session
             around it. One with `approved` and no id, tenant or deps always does, so that resuming
             a call does not forget what has already been done.
@@ -74,7 +78,7 @@ def session(
     reach = 0 if transparent and deps is None else SCOPES | SCOPES_BY_TENANT * (tenant is not None)
     for each in budgets:
         reach |= each.reach
-    return _MeteredSession(
+    opened = _MeteredSession(
         None if id is None else _name("id", id),
         None if tenant is None else _name("tenant", tenant),
         deps,
@@ -85,6 +89,11 @@ def session(
         detached is not False and settings.flag("detached", detached),
         reach,
     )
+    if tools is not None:
+        listed = tools if isinstance(tools, Iterable) and not isinstance(tools, str) else [tools]
+        opened.tool_lists = (ToolList(tool_of(entry) or entry for entry in listed),)
+        opened.reach |= LIMITS_TOOL_CALLS
+    return opened
 
 
 def current_session() -> Session | None:

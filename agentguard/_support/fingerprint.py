@@ -110,7 +110,7 @@ class Speller:
                 return base.__repr__(value) + self._extras(value)
         if isinstance(value, datetime):
             return self._moment(value) + self._extras(value)
-        if _is_told_by_repr(cls):
+        if is_told_by_repr(cls):
             return _standard_repr(value) + self._extras(value)
         if dataclasses.is_dataclass(cls):
             fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(cls)}
@@ -166,14 +166,14 @@ class Speller:
                 )
             if self.unknown_factories == "include":
                 return True
-        return not (type(value) in SCALARS or _is_told_by_repr(type(value)))
+        return not (type(value) in SCALARS or is_told_by_repr(type(value)))
 
 
 def has_own_equality(cls: Any) -> bool:
     return cls.__eq__ is not object.__eq__
 
 
-def _is_told_by_repr(cls: type) -> bool:
+def is_told_by_repr(cls: type) -> bool:
     return not _TOLD_BY_REPR.isdisjoint(lineage(cls))
 
 

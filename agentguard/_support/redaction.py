@@ -24,7 +24,7 @@ _SECRETS = (
     (
         r"\b(?:[spr]k[-_]|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|hf_|AIza)[\w-]{8,}"
         r"|\bA[KS]IA[A-Z0-9]{12,}|\beyJ[\w-]{4,}(?:\.[\w-]*){0,2}"
-        r"|(?s:-----BEGIN [A-Z ]{0,32}PRIVATE KEY.*)",
+        r"|(?s:-----BEGIN [A-Z ]{0,32}PRIVATE KEY(?:.*?-----END [A-Z ]{0,32}KEY-----|.*))",
         REDACTED,
     ),
 )
@@ -53,6 +53,13 @@ def _apply(rules: tuple[tuple[str, str], ...], text: str) -> str:
 def redact_secrets(text: str) -> str:
     """Return `text` with whatever looks like a credential replaced."""
     return _apply(_SECRETS, text)
+
+
+@functools.lru_cache(maxsize=1024)
+def names_a_secret(name: str) -> bool:
+    """Whether a field of this name holds a credential, as `db_password` or `apiKey` does."""
+    is_a_cursor = re.search(r"(?i)(?:page|next|continuation|sync)[-_]?token$", name[-32:])
+    return not is_a_cursor and re.search(rf"(?i)(?:{SECRET_NAME})$", name[-32:]) is not None
 
 
 def printable(text: str, limit: int = MAX_LINE) -> str:

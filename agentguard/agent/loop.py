@@ -18,6 +18,7 @@ from agentguard.core import settings
 from agentguard.core.call import ToolCall
 from agentguard.core.events import emit
 from agentguard.core.sync import run_sync
+from agentguard.core.trust import trust_prompt
 from agentguard.core.usage import Usage
 from agentguard.errors import (
     AgentGuardError,
@@ -173,7 +174,8 @@ class _Run:
 
     async def to_the_end(self, prompt: str | None) -> Any:
         if prompt is not None:
-            settings.text("prompt", prompt)
+            trust_prompt([settings.text("prompt", prompt)])
+        trust_prompt(transcript.prompts_in(self.messages))
         if left_over := transcript.unanswered_calls(self.messages):
             await self._call_tools(left_over)
         if prompt and not transcript.is_working_on(self.messages, prompt):

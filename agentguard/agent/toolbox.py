@@ -120,7 +120,8 @@ class Toolbox:
             raise ConfigurationError(
                 f"'{lost}' and another tool are both '{api_name(lost)}' to this API; rename one"
             )
-        return [in_form(form, name, *copy.deepcopy(e.definition)) for name, e in entries.items()]
+        offered = {name: entry for name, entry in entries.items() if _is_offered(entry)}
+        return [in_form(form, name, *copy.deepcopy(e.definition)) for name, e in offered.items()]
 
     def call(self, name: str, arguments: Any = None, *, call_id: str | None = None) -> Observation:
         """Run one call. `arguments` is a dict or the model's text, and `call_id` its id."""
@@ -244,14 +245,19 @@ class Toolbox:
 
     def _unknown(self, name: str) -> UnknownToolError:
         shown = printable(name, 80)
-        by_spelling = {known.casefold(): known for known in self._entries}
+        names = [name for name, entry in self._entries.items() if _is_offered(entry)]
+        by_spelling = {known.casefold(): known for known in names}
         # Models put a namespace in front, as in "functions.search".
         spellings = (shown.casefold(), shown.casefold().rpartition(".")[2])
         close = [c for s in spellings for c in difflib.get_close_matches(s, by_spelling, n=1)]
         hint = f" Did you mean '{by_spelling[close[0]]}'?" if close else ""
         return UnknownToolError(
-            f"There is no tool named '{shown}'.{hint}", tool_name=shown, available=self.names
+            f"There is no tool named '{shown}'.{hint}", tool_name=shown, available=names
         )
+
+
+def _is_offered(entry: Entry) -> bool:
+    return (session := current_session()) is None or session.allows(entry.tool)
 
 
 def _refused(error: AgentGuardError, call_id: str | None) -> Observation:

@@ -14,7 +14,7 @@ from agentguard.core.events import emit
 from agentguard.core.session import Session
 from agentguard.core.stopwatch import Stopwatch, least
 from agentguard.core.tool import Tool
-from agentguard.errors import AgentGuardError
+from agentguard.errors import AgentGuardError, PermissionDeniedError
 
 
 class ToolCall:
@@ -25,6 +25,7 @@ class ToolCall:
         args: The positional arguments that the tool will get.
         kwargs: The keyword arguments that it will get.
         session: The session that the call was made in, or None.
+        breaches: The rules of `allow=` that it breaks, if a person is asked about them.
     """
 
     # There is no __init__, which the interpreter reaches by a path twice as slow.
@@ -48,6 +49,7 @@ class ToolCall:
     _later: tuple[Attempt, ...]
     _result: Any
 
+    breaches: tuple[PermissionDeniedError, ...] = ()
     _fallback: "ToolCall | None" = None
     _stopwatch: Stopwatch | None = None
     _id: str | None = None

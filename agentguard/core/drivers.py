@@ -17,11 +17,13 @@ from agentguard.core.binding import Binding, as_kind
 from agentguard.core.call import ToolCall, fallback_of
 from agentguard.core.context import CURRENT
 from agentguard.core.lost_sessions import check_session
+from agentguard.core.origin import is_made_by_model
 from agentguard.core.reports import observed, report_error
 from agentguard.core.runtime import RUNTIME, Tally
 from agentguard.core.streams import Stream, close_source
 from agentguard.core.sync import CarriedStopIteration, original, run_sync, suspended
 from agentguard.core.tool import Tool
+from agentguard.core.tool_lists import refuse_unlisted
 from agentguard.core.tracebacks import hide_chain
 
 # Bound once: for a name that is imported, Python 3.11 makes a bound method at every use.
@@ -65,9 +67,11 @@ def _run(chain: Chain, call: ToolCall, args: Any, kwargs: Any) -> Generator[Any,
     try:
         token = _set_current(call)
         if session is None and (entry is not NOWHERE or OPEN or RUNTIME.require_session):
-            call.session = current_session()
+            call.session = session = current_session()
             check_session(chain.tool.name, chain.exposure, RUNTIME.require_session)
         handler = chain.handler
+        if session is not None and session.tool_lists and not _may_run(call, session):
+            handler = refuse_unlisted
         is_observed = RUNTIME.has_audience or chain.has_listeners
         call._result = yield from observed(handler, call) if is_observed else handler(call)
         _reset_current(token)
@@ -82,6 +86,13 @@ def _run(chain: Chain, call: ToolCall, args: Any, kwargs: Any) -> Generator[Any,
             if not is_put_back:  # An interrupt came as the variable was set, or just now.
                 _set_current(call._caller)
         raise
+
+
+def _may_run(call: ToolCall, session: Any) -> bool:
+    """The program's own request to its model is no tool."""
+    return session.allows(call.tool) or (
+        call.tool.price.is_model_call and not is_made_by_model(call)
+    )
 
 
 def _drive_function(chain: Chain) -> Callable[..., Any]:

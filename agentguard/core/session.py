@@ -7,8 +7,13 @@ from typing import Any, NoReturn, Self, TypeVar, cast
 
 from agentguard._support.entries import Entry, chain, current_entry, generator_behind
 from agentguard._support.ids import unique_id
+from agentguard._support.leaves import texts_in
+from agentguard._support.trust import MAX_CHARACTERS
 from agentguard.core.binding import Binding
 from agentguard.core.context import CURRENT
+from agentguard.core.tool import Tool
+from agentguard.core.tool_lists import ToolList
+from agentguard.core.trust import trust_of
 from agentguard.core.usage import Usage
 from agentguard.errors import ConfigurationError
 
@@ -53,6 +58,7 @@ class Session:
         self.reach = reach
         """What it does to calls, in the bits of `lost_sessions`. 0 if it names no caller."""
         self.parent: Session | None = None
+        self.tool_lists: tuple[ToolList, ...] = ()
         self.key = f"~{unique_id()}" if id is None else self._named_key(id)
         self.owner_key = self.key
         """The key of `owner`."""
@@ -97,6 +103,21 @@ class Session:
             self._join(current_entry().session)
         # The running call's deadline, and its say in retries, go along too.
         return cast(_Bound, Binding(self, CURRENT.get()).bind(work))
+
+    def trust(self, *values: Any) -> None:
+        """Let `Trusted()` pass what stands in these texts, or anywhere in these lists or records.
+
+        Raises:
+            ConfigurationError: A text is longer than all that a session can remember.
+        """
+        for text in texts_in(values):
+            if len(text) > MAX_CHARACTERS:
+                raise ConfigurationError(f"a session trusts at most {MAX_CHARACTERS:,} characters")
+            trust_of(self).said.add(text)
+
+    def allows(self, tool: Tool) -> bool:
+        """Whether the tool is among this session's `tools`, and those of each one around it."""
+        return all(tool in tools for tools in self.tool_lists)
 
     def __enter__(self) -> Self:
         self._enter(generator_behind(sys._getframe(1)))
@@ -163,6 +184,7 @@ class Session:
             if self.loop_detector is None:
                 self.loop_detector = parent.loop_detector
             self.approved += parent.approved
+            self.tool_lists += parent.tool_lists
             if self.id is not None:
                 self.key = self._named_key(self.id)
             self.owner_key = self.owner.key

@@ -29,6 +29,12 @@ def chain_of(function: Any) -> Any:
     return chain if chain is not None and chain.code is target.__code__ else None
 
 
+def tool_of(function: Any) -> Tool | None:
+    """Return the facts about a function that `guard` made, or None for any other."""
+    chain: Chain | None = chain_of(function)
+    return chain.tool if chain else None
+
+
 def _dress(wrapper: Any, tool: Tool) -> None:
     """Make the wrapper look like the tool, to people and to frameworks that read its signature."""
     function = tool.function

@@ -16,6 +16,7 @@ from agentguard.errors.side_effects import (
     ApprovalDeniedError,
     ApprovalRequired,
     OutcomeUnknownError,
+    PermissionDeniedError,
 )
 from agentguard.errors.validation import ValidationError
 
@@ -33,6 +34,7 @@ __all__ = [
     "LoopDetectedError",
     "ModelRetry",
     "OutcomeUnknownError",
+    "PermissionDeniedError",
     "RateLimitError",
     "StoreUnavailableError",
     "TimeoutError",

@@ -9,11 +9,18 @@ class _ApprovalError(AgentGuardError):
     _figures: ClassVar[tuple[str, ...]] = ("approval_id",)
 
     def __init__(
-        self, message: str, *, tool_name: str = "", approval_id: str, arguments: dict[str, Any]
+        self,
+        message: str,
+        *,
+        tool_name: str = "",
+        approval_id: str,
+        arguments: dict[str, Any],
+        breaches: tuple["PermissionDeniedError", ...] = (),
     ) -> None:
         super().__init__(message, tool_name=tool_name)
         self.approval_id = approval_id
         self.arguments = arguments
+        self.breaches = breaches
 
 
 class ApprovalRequired(_ApprovalError):
@@ -22,6 +29,7 @@ class ApprovalRequired(_ApprovalError):
     Attributes:
         approval_id: Lets this call pass once, inside `session(approved=[approval_id])`.
         arguments: What to show the person.
+        breaches: The rules that the call breaks, each with its value and reason.
     """
 
     code = "approval_required"
@@ -68,4 +76,44 @@ class OutcomeUnknownError(AgentGuardError):
         return (
             f"An earlier call to '{self.tool_name}' may already have taken effect. "
             "Do not repeat it in any form; check the outcome, or tell the user."
+        )
+
+
+class PermissionDeniedError(AgentGuardError):
+    """An argument breaks its rule in `allow=`, or the session does not allow the tool.
+
+    Attributes:
+        parameter: The name in `allow=`, or None if the tool is not allowed at all.
+        rule: The rule that was given for it, or None.
+        reason: What is wrong with the value, in words that do not quote it.
+        value: The value, as it was judged.
+    """
+
+    code = "permission_denied"
+    _figures = ("parameter", "reason")
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        tool_name: str = "",
+        parameter: str | None = None,
+        rule: Any = None,
+        reason: str = "",
+        value: Any = None,
+    ) -> None:
+        super().__init__(message, tool_name=tool_name)
+        self.parameter = parameter
+        self.rule = rule
+        self.reason = reason
+        self.value = value
+
+    @property
+    def feedback(self) -> str:
+        problem = "it is not allowed here"
+        if self.parameter is not None:
+            problem = f"its argument '{self.parameter}' {self.reason}"
+        return (
+            f"'{self.tool_name}' did not run: {problem}. "
+            "Do not work around this. If the user asked for it, tell them."
         )

@@ -17,9 +17,10 @@ from anthropic.tools import ToolError
 from pydantic import BaseModel
 from pydantic_core import to_json
 
-from agentguard import ApprovalRequired, LLMCost, Policy, feedback_for, model_session
+from agentguard import ApprovalRequired, LLMCost, Policy, feedback_for, model_session, trust_prompt
 from agentguard.integrations._bridge import awaited, finish
 from agentguard.integrations._models import ModelMeter, is_spending_limited
+from agentguard.integrations._prompts import users_words
 from agentguard.integrations._tools import Overrides, ToolGuards, call_tool, for_the_program
 
 __all__ = ["GuardedClient"]
@@ -74,6 +75,9 @@ class GuardedClient:
             ConfigurationError: The policy does not fit a tool.
         """
         run = _Run(self._guards, self._meter, on_approval_required)
+        if "messages" in params:
+            params["messages"] = list(params["messages"])
+            run.prompt = list(users_words(params["messages"]))
         tools = [run.guard(tool) for tool in tools]
         names = [tool.name for tool in tools if isinstance(tool, _RUNNABLE)]
         self._guards.check_overrides(names, are_all=False)
@@ -95,6 +99,7 @@ class _Run(Middleware):
         meter: ModelMeter,
         on_approval_required: Callable[[ApprovalRequired], Any] | None,
     ) -> None:
+        self.prompt: list[str] = []
         self._guards = guards
         self._meter = meter
         self._on_approval_required = on_approval_required
@@ -125,6 +130,7 @@ class _Run(Middleware):
             if schema := getattr(tool, "input_schema", None):
                 input = self._guards.repair(tool.name, schema, input)
             with self._guards.scope(self):
+                trust_prompt(self.prompt)
                 return _content(await call_tool(function, lambda: invoke(input), None))
         except ToolError:
             raise

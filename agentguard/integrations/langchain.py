@@ -33,9 +33,11 @@ from agentguard import (
     approval_check,
     feedback_for,
     model_session,
+    trust_prompt,
 )
 from agentguard.integrations._bridge import awaited, finish
 from agentguard.integrations._models import DEFAULT_OUTPUT_CAP, ModelMeter, tokens
+from agentguard.integrations._prompts import users_words
 from agentguard.integrations._tools import (
     Overrides,
     ToolGuards,
@@ -267,7 +269,9 @@ async def _call_tool(
         if not isinstance(guarded.tool, Tool):  # That kind takes its one argument by any name.
             sent = guards.repair(call["name"], guarded.schema, sent)
         request = request.override(tool=guarded.tool, tool_call={**call, "args": sent | supplied})
-        with guards.scope(_run_of(request, messages_key)):
+        messages = _messages_of(request, messages_key)
+        with guards.scope(_run_of(request, messages)):
+            trust_prompt(users_words(map(_as_a_turn, messages)))
             return await call_tool(guarded.function, lambda: handler(request), call["id"], _ask)
     except Exception as error:
         raise_if_for_the_program(error)
@@ -292,12 +296,24 @@ def _ask(request: ApprovalRequired) -> bool:
     return False
 
 
-def _run_of(request: ToolCallRequest, messages_key: str) -> Hashable | None:
-    """A run has no id of its own, so it is known by the user's message that it answers."""
+def _messages_of(request: ToolCallRequest, messages_key: str) -> list[Any]:
     state = request.state
     messages = state.get(messages_key) if isinstance(state, Mapping) else state
     messages = getattr(messages, messages_key, messages)
-    for message in reversed(messages) if isinstance(messages, list) else ():
+    return messages if isinstance(messages, list) else []
+
+
+def _as_a_turn(message: Any) -> dict[str, Any]:
+    """A named message is another agent's, and one with a source is a model's summary."""
+    if isinstance(message, HumanMessage):
+        is_the_users = not (message.name or "lc_source" in message.additional_kwargs)
+        return {"role": "user", "content": message.content if is_the_users else None}
+    return {"role": "tool" if isinstance(message, ToolMessage) else "assistant"}
+
+
+def _run_of(request: ToolCallRequest, messages: list[Any]) -> Hashable | None:
+    """A run has no id of its own, so it is known by the user's message that it answers."""
+    for message in reversed(messages):
         if isinstance(message, HumanMessage) and message.id:
             thread = request.runtime.config.get("configurable", {}).get("thread_id")
             return str(thread), message.id

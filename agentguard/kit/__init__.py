@@ -11,8 +11,10 @@ from agentguard._support.frameworks import (
 )
 from agentguard._support.identity import identity, name_of
 from agentguard._support.ids import unique_id
+from agentguard._support.leaves import COLLECTIONS, fields_of, texts_in, with_fields, with_items
 from agentguard._support.locking import LOCK
-from agentguard._support.redaction import describe_error
+from agentguard._support.redaction import REDACTED, describe_error, names_a_secret, redact_secrets
+from agentguard._support.tokens import token_spans
 from agentguard._support.values import NO_VALUE, SCALARS
 from agentguard.algorithms.machine import Machine
 from agentguard.core import lost_sessions, settings
@@ -31,6 +33,7 @@ from agentguard.core.substitutes import Substitute
 from agentguard.core.sync import original
 from agentguard.core.timeouts import in_time, under_deadline
 from agentguard.core.tool import Tool
+from agentguard.core.trust import is_trusted, trust_of
 from agentguard.core.usage import Amounts, Usage, to_dollars, to_picos
 from agentguard.core.verdicts import calls_for_fallback, verdict_on
 from agentguard.core.waiting import Place, clean_up, round_up, run_off_loop, sleep, wake_first
@@ -51,8 +54,10 @@ from agentguard.stores.base import Cell, Step, Store
 from agentguard.stores.opening import default_store
 
 __all__ = [
+    "COLLECTIONS",
     "LOCK",
     "NO_VALUE",
+    "REDACTED",
     "RUNTIME",
     "SCALARS",
     "Amounts",
@@ -98,6 +103,7 @@ __all__ = [
     "describe_error",
     "digest",
     "emit",
+    "fields_of",
     "find_memory_of",
     "identity",
     "in_time",
@@ -109,15 +115,18 @@ __all__ = [
     "is_made_by_model",
     "is_pause",
     "is_pause_value",
+    "is_trusted",
     "key_part",
     "lost_sessions",
     "memory_of",
     "models_mark",
     "name_of",
+    "names_a_secret",
     "new_call",
     "note",
     "original",
     "private_copy",
+    "redact_secrets",
     "require_callable_from",
     "round_up",
     "run_off_loop",
@@ -125,11 +134,16 @@ __all__ = [
     "session_of",
     "settings",
     "sleep",
+    "texts_in",
     "time_to_wait",
     "to_dollars",
     "to_picos",
+    "token_spans",
+    "trust_of",
     "under_deadline",
     "unique_id",
     "verdict_on",
     "wake_first",
+    "with_fields",
+    "with_items",
 ]

@@ -44,6 +44,7 @@ class Approval(StatefulLayer):
     Args:
         when: `f(call)` that says whether this call needs approval. By default all do.
         approver: `f(call)` that asks a person. Anything but `True` raises `ApprovalDeniedError`.
+        on_breach: Also ask about a call that breaks a rule of `allow=`, in place of refusing it.
         ttl: Seconds for which an `approval_id` stays valid.
         name: Finds its open requests by this name, also in other processes.
         store: Keeps them here rather than in the default store.
@@ -58,21 +59,32 @@ class Approval(StatefulLayer):
         when: Callable[[ToolCall], Any] | None = None,
         approver: Callable[[ToolCall], Any] | None = None,
         *,
+        on_breach: bool = False,
         ttl: settings.Duration = 7 * DAY,
         name: str | None = None,
         store: Any = None,
     ) -> None:
         self.when = None if when is None else settings.callback("when", when)
         self.approver = None if approver is None else settings.callback("approver", approver)
+        self.on_breach = settings.flag("on_breach", on_breach)
         super().__init__(settings.seconds("ttl", ttl), name, store, None)
 
     def wrap(self, inner: Handler, tool: Tool) -> Handler:
         kit.require_callable_from(tool, "the approval", self.when, self.approver)
+        held = self.hold(inner, tool)
+
+        async def run(call: ToolCall) -> Any:
+            # A call with breaches has been approved already, further out.
+            is_needed = not call.breaches and await self.is_needed(call)
+            return await (held if is_needed else inner)(call)
+
+        return run
+
+    def hold(self, inner: Handler, tool: Tool) -> Handler:
+        """Return a handler that needs approval for every call."""
         scope = self.scope(tool)
 
         async def run(call: ToolCall) -> Any:
-            if not await self.is_needed(call):
-                return await inner(call)
             if self.approver is not None:
                 await _ask(call, self.approver)
                 return await inner(call)
@@ -123,12 +135,15 @@ class Approval(StatefulLayer):
         key = subject + kit.digest(session.owner_key if session else "")[:8]
         cell = await scope.cell(call, key=key)
         token = await cell.ask(call, Grants.issue, os.urandom(_TOKEN_LENGTH // 2).hex())
+        reasons = dict.fromkeys(f"its '{each.parameter}' {each.reason}" for each in call.breaches)
+        why = " and ".join(reasons)
         raise ApprovalRequired(
-            f"'{call.tool_name}' needs approval; once it is given, make the same call inside "
-            "session(approved=[error.approval_id])",
+            f"'{call.tool_name}' needs approval{', because ' * bool(why)}{why}; once it is given, "
+            "make the same call inside session(approved=[error.approval_id])",
             tool_name=call.tool_name,
             approval_id=key + token,
             arguments=call.inputs,
+            breaches=call.breaches,
         )
 
     def _subject(self, call: ToolCall) -> str:
@@ -158,4 +173,5 @@ async def _ask(call: ToolCall, approver: Callable[[ToolCall], Any]) -> None:
         tool_name=call.tool_name,
         approval_id=call.call_id,
         arguments=call.inputs,
+        breaches=call.breaches,
     ) from cause
