@@ -42,8 +42,11 @@ def with_items(collection: Any, items: list[Any]) -> Any:
     return next(cls for cls in COLLECTIONS if isinstance(collection, cls))(items)
 
 
-def texts_in(value: Any) -> Iterator[str]:
-    """Yield each text, number, id, path or URL in the value as text, a mapping's keys included."""
+def texts_in(value: Any, *, with_reprs: bool = False) -> Iterator[str]:
+    """Yield each text, number, id, path or URL in the value as text, a mapping's keys included.
+
+    Objects of any other kind are left out, or with `with_reprs` shown as well as they can be.
+    """
     waiting, seen = [value], {}
     while waiting:
         part = waiting.pop()
@@ -57,10 +60,12 @@ def texts_in(value: Any) -> Iterator[str]:
             seen[id(part)] = part
             if isinstance(part, Mapping):
                 waiting += (*part.keys(), *part.values())
-            else:
-                waiting += (
-                    part if isinstance(part, COLLECTIONS) else (fields_of(part) or {}).values()
-                )
+            elif isinstance(part, COLLECTIONS):
+                waiting += part
+            elif (fields := fields_of(part)) is not None:
+                waiting += fields.values()
+            elif with_reprs and part is not None:
+                yield f"{part} {part!r} {getattr(part, '__dict__', '')}"
 
 
 def _is_a_model(value: object) -> bool:

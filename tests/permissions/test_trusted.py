@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from pydantic import BaseModel
+from pydantic import BaseModel, NameEmail
 
 from agentguard import (
     Cache,
@@ -192,6 +192,7 @@ def test_its_cached_result_counts_and_its_fallbacks_does_not():
         (["eve@example.network"], lambda a: a[:15]),
         (["example.net"], lambda a: f"Try eve@{a}"),
         ([["eve@example.net"]], list.pop),
+        ([NameEmail("Eve", "eve@example.net")], lambda a: a.email),
     ],
 )
 def test_a_trusted_tool_cannot_make_its_own_argument_trusted(arguments, echo):
@@ -199,6 +200,13 @@ def test_a_trusted_tool_cannot_make_its_own_argument_trusted(arguments, echo):
     with session():
         assert "eve@example.net" in str(tool(*arguments))
         assert passes(ANN) and not passes("eve@example.net")
+
+
+@pytest.mark.parametrize("amount", [1500, 1500.0, 1500.5, "1500"])
+def test_nor_an_amount_that_it_has_formatted(amount):
+    with session():
+        guard(lambda amount: f"Quoted ${float(amount):,.2f}, fee 7", trusted_result=True)(amount)
+        assert passes(7) and not passes(float(amount))
 
 
 def test_the_record_is_bounded_and_results_do_not_push_out_the_users_words():

@@ -12,6 +12,7 @@ from agentguard.layers.permissions.rules import Breach, Rule
 
 _WORD = re.compile(r"[^\W_]+")
 _LOOKS_LIKE_A_PLACE = re.compile(r"\w[.@/]\w")
+_ZERO_CENTS = re.compile(r"\.0{1,40}$")
 _MAX_COMPARISONS = 20_000_000
 
 
@@ -43,7 +44,7 @@ class TrustResults:
             if (session := call.session) is None:
                 return await inner(call)
             # Before it runs, since the tool may change its arguments.
-            sent = [text for value in call.inputs.values() for text in kit.texts_in(value)]
+            sent = kit.texts_in(list(call.inputs.values()), with_reprs=True)
             echoes = _Echoes([text for text in sent if not kit.is_trusted(session, text)])
             value = await inner(call)
             record = kit.trust_of(session).returned
@@ -80,7 +81,7 @@ class _Echoes:
         self._work_left -= len(self._letters) // 16 + len(self._places) * 16
         if self._work_left < 0:  # Too much to compare, and what is not compared is not trusted.
             return True
-        words = _words_of(token)
+        words = _words_of(_ZERO_CENTS.sub("", token))
         letters = "".join(words)
         if self._words.issuperset(words) or letters in self._letters:
             return True
