@@ -61,7 +61,14 @@ def _parts_of(value: Any) -> Any:
     names = getattr(cls, "__pydantic_fields__", getattr(cls, "__dataclass_fields__", ()))
     if cls.__name__ in ("UploadFile", "FileStorage"):  # A web framework's upload.
         names = ("file", "stream")
-    return [getattr(value, name, None) for name in names]
+    if names:
+        return [getattr(value, name, None) for name in names]
+    # Any other object may be a client, whose log, sockets and counters are not what is sent.
+    return filter(_is_a_file_to_read, tuple(getattr(value, "__dict__", {}).values()))
+
+
+def _is_a_file_to_read(value: Any) -> bool:
+    return isinstance(value, io.IOBase) and not value.closed and value.readable()
 
 
 def place_of(value: Any) -> Any:

@@ -5,7 +5,7 @@ import dataclasses
 import enum
 import types
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, MappingView
 from typing import Any
 
 from agentguard._support.fingerprint import is_told_by_repr
@@ -60,8 +60,8 @@ def texts_in(value: Any, *, with_reprs: bool = False) -> Iterator[str]:
             seen[id(part)] = part
             if isinstance(part, Mapping):
                 waiting += (*part.keys(), *part.values())
-            elif isinstance(part, COLLECTIONS):
-                waiting += part
+            elif isinstance(part, (*COLLECTIONS, MappingView)):
+                waiting += part  # type: ignore[arg-type]
             elif (fields := fields_of(part)) is not None:
                 waiting += fields.values()
             elif with_reprs and part is not None:

@@ -10,8 +10,15 @@ SECRET_NAME = (
     r"|authorization|credentials?|cookie|signature"
 )
 
+_IN_A_URL = r"(?<=:/)(/?)[^/\s]{1,512}@", rf"\1{REDACTED}@"
+_OF_A_KNOWN_FORM = (
+    r"\b(?:[spr]k[-_]|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|hf_|AIza)[\w-]{8,}"
+    r"|\bA[KS]IA[A-Z0-9]{12,}|\beyJ[\w-]{4,}(?:\.[\w-]*){0,2}"
+    r"|(?s:-----BEGIN [A-Z ]{0,32}PRIVATE KEY(?:.*?-----END [A-Z ]{0,32}KEY-----|.*))",
+    REDACTED,
+)
 _SECRETS = (
-    (r"(?<=:/)(/?)[^/\s]{1,512}@", rf"\1{REDACTED}@"),
+    _IN_A_URL,
     (
         r"(?i)\b(bearer|basic)\s+(?=[\w.~+/-]{0,512}[\d=]|[\w.~+/-]{16})[\w.~+/=-]+",
         rf"\1 {REDACTED}",
@@ -21,11 +28,25 @@ _SECRETS = (
         r"""(?:"[^"]*"?|'[^']*'?|(?:(?:bearer|basic|token)\s+)?[^\s,;&)}]+)""",
         rf"\1{REDACTED}",
     ),
+    _OF_A_KNOWN_FORM,
+)
+# A result is read and parsed, so these spare ordinary words and cursors, and keep quotes.
+_NO_CURSOR = r"(?<!page)(?<!page_)(?<!next)(?<!next_)(?<!sync)(?<!sync_)(?<!tion)(?<!tion_)"
+_FIELD = rf"(?:{_NO_CURSOR}token|(?!token)(?:{SECRET_NAME}))"
+_IS = r"""[ \t]{0,4}[=:][ \t]{0,4}"""
+_SECRETS_IN_A_RESULT = (
+    _IN_A_URL,
+    _OF_A_KNOWN_FORM,
+    (r"(?im)^([ \t<>]{0,8}[\w-]{0,8}(?:cookie|authorization): ?)[^\s\"'].*", rf"\1{REDACTED}"),
+    (r"(?i)\b(bearer|basic) +(?=[\w.~+/-]{0,512}[\d=])[\w.~+/=-]{8,}", rf"\1 {REDACTED}"),
     (
-        r"\b(?:[spr]k[-_]|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|hf_|AIza)[\w-]{8,}"
-        r"|\bA[KS]IA[A-Z0-9]{12,}|\beyJ[\w-]{4,}(?:\.[\w-]*){0,2}"
-        r"|(?s:-----BEGIN [A-Z ]{0,32}PRIVATE KEY(?:.*?-----END [A-Z ]{0,32}KEY-----|.*))",
-        REDACTED,
+        rf"""(?i)({_FIELD}["']?{_IS})(["'])(?:\\.|(?!\2)[^\\\n])*+\2?""",
+        rf"\1\2{REDACTED}\2",
+    ),
+    (rf'(?i)({_FIELD}"{_IS})-?\d[\d.]*', rf'\1"{REDACTED}"'),
+    (
+        rf"""(?i)({_FIELD}{_IS})(?:(?:bearer|basic|token) +)?[^\s"'=,;&)}}][^\s,;&)}}"']*""",
+        rf"\1{REDACTED}",
     ),
 )
 _LOCATIONS = (
@@ -58,8 +79,12 @@ def redact_secrets(text: str) -> str:
 @functools.lru_cache(maxsize=1024)
 def names_a_secret(name: str) -> bool:
     """Whether a field of this name holds a credential, as `db_password` or `apiKey` does."""
-    is_a_cursor = re.search(r"(?i)(?:page|next|continuation|sync)[-_]?token$", name[-32:])
-    return not is_a_cursor and re.search(rf"(?i)(?:{SECRET_NAME})$", name[-32:]) is not None
+    return re.search(rf"(?i){_FIELD}$", name[-32:]) is not None
+
+
+def redact_result(text: str) -> str:
+    """Like `redact_secrets`, for text that should stay fit to use."""
+    return _apply(_SECRETS_IN_A_RESULT, text)
 
 
 def printable(text: str, limit: int = MAX_LINE) -> str:

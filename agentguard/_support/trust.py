@@ -10,7 +10,7 @@ from agentguard._support.tokens import is_whole, token_spans
 
 MAX_CHARACTERS = 4_000_000
 _CHARACTERS_PER_TEXT = 32  # So that many short texts are bounded too.
-_MAX_PLACES = 100
+_MAX_PLACES = 32
 _NUMBER = re.compile(r"-?(?:\d{1,40}|\d{1,3}(?:,\d{3}){1,12})(?:\.\d{1,40})?", re.ASCII)
 _BARE_SITE = re.compile(r"https?://[^/?#]+")
 

@@ -175,7 +175,7 @@ class _Run:
     async def to_the_end(self, prompt: str | None) -> Any:
         if prompt is not None:
             trust_prompt([settings.text("prompt", prompt)])
-        trust_prompt(transcript.prompts_in(self.messages))
+        trust_prompt(self.messages)
         if left_over := transcript.unanswered_calls(self.messages):
             await self._call_tools(left_over)
         if prompt and not transcript.is_working_on(self.messages, prompt):

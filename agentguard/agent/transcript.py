@@ -94,9 +94,3 @@ def calls_in(message: Message) -> Sequence[ToolRequest]:
 
 def _text_of_arguments(call: ToolRequest) -> str:
     return "{}" if call.arguments is None else render(call.arguments)
-
-
-def prompts_in(messages: list[Message]) -> list[str]:
-    """Return what the user wrote, without our own corrections, which may quote the model."""
-    said = [m["content"] for m in messages if m["role"] == "user" and not m.get("is_correction")]
-    return [content for content in said if isinstance(content, str)]

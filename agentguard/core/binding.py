@@ -16,16 +16,15 @@ from agentguard.core import settings
 from agentguard.core.context import CURRENT
 from agentguard.core.tracebacks import hide_chain
 
-_READERS: Any = object()
-
 
 class Binding:
     """A session, and the guarded call that work in it is made from.
 
-    With no session, a stream takes the one that is current at its first item.
+    With no session, a stream takes the one that is current at its first item. With no caller, the
+    work is made from whichever call runs it.
     """
 
-    def __init__(self, session: Any, caller: Any = _READERS) -> None:
+    def __init__(self, session: Any, caller: Any = None) -> None:
         self._session = session
         self._caller = caller
 
@@ -54,7 +53,7 @@ class Binding:
         entry = Entry(self._session, self._session.reach if self._session else 0)
         entry.announce()
         tokens: list[Any] = [ENTRY.set(entry)]
-        if self._caller is not _READERS:
+        if self._caller is not None:
             tokens.append(CURRENT.set(self._caller))
         try:
             yield
@@ -126,7 +125,7 @@ class Binding:
         context, entry = contextvars.copy_context(), Entry(session, session.reach if session else 0)
         if session is not None:
             context.run(ENTRY.set, entry)
-        if self._caller is not _READERS:
+        if self._caller is not None:
             context.run(CURRENT.set, self._caller)
         return context, entry
 

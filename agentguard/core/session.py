@@ -110,7 +110,9 @@ class Session:
         Raises:
             ConfigurationError: A text is longer than all that a session can remember.
         """
-        for text in texts_in(values):
+        for text in texts_in(
+            [list(each) if isinstance(each, Iterator) else each for each in values]
+        ):
             if len(text) > MAX_CHARACTERS:
                 raise ConfigurationError(f"a session trusts at most {MAX_CHARACTERS:,} characters")
             trust_of(self).said.add(text)

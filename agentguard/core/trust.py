@@ -5,6 +5,7 @@ from decimal import Decimal
 from typing import Any
 
 from agentguard._support.entries import current_session
+from agentguard._support.prompts import users_words
 from agentguard._support.trust import TrustedTexts
 from agentguard.core.context import CURRENT
 
@@ -34,8 +35,12 @@ def is_trusted(session: Any, value: str | Decimal) -> bool:
     return False
 
 
-def trust_prompt(texts: Iterable[str]) -> None:
-    """Have the current session trust a run's prompt, unless a tool has started that run."""
+def trust_prompt(messages: Iterable[Any]) -> None:
+    """Have the current session trust what the user wrote, unless a tool has started this run.
+
+    Args:
+        messages: The user's texts, or a conversation in OpenAI's or Anthropic's form.
+    """
     if CURRENT.get() is None and (session := current_session()) is not None:
-        for text in texts:
+        for text in users_words([messages] if isinstance(messages, str) else messages):
             trust_of(session).said.add(text)

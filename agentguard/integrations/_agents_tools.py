@@ -26,7 +26,6 @@ from agentguard import (
     feedback_for,
     trust_prompt,
 )
-from agentguard.integrations._prompts import users_words
 from agentguard.integrations._tools import ToolGuards, call_tool, for_the_program
 
 _RUNNING: contextvars.ContextVar[FunctionTool] = contextvars.ContextVar("agentguard.agents.tool")
@@ -142,7 +141,7 @@ class _Calls:
             invoke = functools.partial(guarded.invoke, context, self._repair(arguments))
             # All contexts of a run share its usage, which is the only mark of the run.
             with self._guards.scope(id(context.usage), context.usage):
-                trust_prompt(users_words(context.turn_input))
+                trust_prompt(context.turn_input)
                 value = await call_tool(guarded.function, invoke, context.tool_call_id, decide)
             declared = tool._output_type_adapter
             return value if declared is None else declared.validate_python(value)

@@ -20,7 +20,6 @@ from pydantic_core import to_json
 from agentguard import ApprovalRequired, LLMCost, Policy, feedback_for, model_session, trust_prompt
 from agentguard.integrations._bridge import awaited, finish
 from agentguard.integrations._models import ModelMeter, is_spending_limited
-from agentguard.integrations._prompts import users_words
 from agentguard.integrations._tools import Overrides, ToolGuards, call_tool, for_the_program
 
 __all__ = ["GuardedClient"]
@@ -76,8 +75,8 @@ class GuardedClient:
         """
         run = _Run(self._guards, self._meter, on_approval_required)
         if "messages" in params:
-            params["messages"] = list(params["messages"])
-            run.prompt = list(users_words(params["messages"]))
+            run.prompt = list(params["messages"])
+            params["messages"] = run.prompt[:]
         tools = [run.guard(tool) for tool in tools]
         names = [tool.name for tool in tools if isinstance(tool, _RUNNABLE)]
         self._guards.check_overrides(names, are_all=False)
@@ -99,7 +98,7 @@ class _Run(Middleware):
         meter: ModelMeter,
         on_approval_required: Callable[[ApprovalRequired], Any] | None,
     ) -> None:
-        self.prompt: list[str] = []
+        self.prompt: list[Any] = []
         self._guards = guards
         self._meter = meter
         self._on_approval_required = on_approval_required

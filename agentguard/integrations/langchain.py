@@ -37,7 +37,6 @@ from agentguard import (
 )
 from agentguard.integrations._bridge import awaited, finish
 from agentguard.integrations._models import DEFAULT_OUTPUT_CAP, ModelMeter, tokens
-from agentguard.integrations._prompts import users_words
 from agentguard.integrations._tools import (
     Overrides,
     ToolGuards,
@@ -271,7 +270,7 @@ async def _call_tool(
         request = request.override(tool=guarded.tool, tool_call={**call, "args": sent | supplied})
         messages = _messages_of(request, messages_key)
         with guards.scope(_run_of(request, messages)):
-            trust_prompt(users_words(map(_as_a_turn, messages)))
+            trust_prompt(map(_as_a_turn, messages))
             return await call_tool(guarded.function, lambda: handler(request), call["id"], _ask)
     except Exception as error:
         raise_if_for_the_program(error)

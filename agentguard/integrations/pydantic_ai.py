@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import inspect
 import json
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from typing import Any
 
 from pydantic_ai import RunContext, exceptions
@@ -37,7 +37,6 @@ from agentguard import (
     trust_prompt,
 )
 from agentguard.integrations._models import DEFAULT_OUTPUT_CAP, ModelMeter, tokens
-from agentguard.integrations._prompts import users_words
 from agentguard.integrations._tools import (
     Overrides,
     ToolGuards,
@@ -175,7 +174,7 @@ class _GuardedToolset(WrapperToolset[Any]):
 
         try:
             with self.guards.scope(ctx.run_id):
-                trust_prompt(_users_words(ctx))
+                trust_prompt(_users_turns(ctx))
                 return await call_tool(guarded, invoke, ctx.tool_call_id, decide)
         except _OWN_FEEDBACK:
             raise
@@ -188,14 +187,14 @@ class _GuardedToolset(WrapperToolset[Any]):
             raise feedback(feedback_for(error)) from error
 
 
-def _users_words(ctx: RunContext[Any]) -> Iterator[str]:
-    conversation = [{"role": "user", "content": ctx.prompt}]
+def _users_turns(ctx: RunContext[Any]) -> list[dict[str, Any]]:
+    conversation: list[dict[str, Any]] = [{"role": "user", "content": ctx.prompt}]
     for message in ctx.messages:
         # A tool's extra content goes to the model as a user's part, beside its result.
         if not any(hasattr(part, "tool_call_id") for part in message.parts):
             said = [part for part in message.parts if part.part_kind == "user-prompt"]
             conversation += [{"role": "user", "content": part.content} for part in said]
-    return users_words(conversation)
+    return conversation
 
 
 async def _opaque_tool(_context: RunContext[Any], /, **arguments: Any) -> Any:

@@ -13,7 +13,7 @@ from agentguard._support.identity import identity, name_of
 from agentguard._support.ids import unique_id
 from agentguard._support.leaves import COLLECTIONS, fields_of, texts_in, with_fields, with_items
 from agentguard._support.locking import LOCK
-from agentguard._support.redaction import REDACTED, describe_error, names_a_secret, redact_secrets
+from agentguard._support.redaction import REDACTED, describe_error, names_a_secret, redact_result
 from agentguard._support.tokens import token_spans
 from agentguard._support.values import NO_VALUE, SCALARS
 from agentguard.algorithms.machine import Machine
@@ -126,7 +126,7 @@ __all__ = [
     "note",
     "original",
     "private_copy",
-    "redact_secrets",
+    "redact_result",
     "require_callable_from",
     "round_up",
     "run_off_loop",

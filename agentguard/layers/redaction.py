@@ -1,5 +1,6 @@
 """Removes credentials, and the user's own patterns, from a tool's results."""
 
+import contextlib
 import operator
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -32,7 +33,7 @@ class Redaction:
         redacted = text
         for pattern in self._patterns:
             redacted = pattern.sub(REDACTED, redacted)
-        redacted = kit.redact_secrets(redacted)
+        redacted = kit.redact_result(redacted)
         return text if redacted == text else redacted
 
     def _redacted(self, value: Any, seen: dict[int, tuple[Any, Any]], depth: int) -> Any:
@@ -60,8 +61,10 @@ class Redaction:
         if (fields := kit.fields_of(value)) is not None:
             now = {name: self._member(name, item, seen, depth) for name, item in fields.items()}
             changes = {name: item for name, item in now.items() if item is not fields[name]}
-            return kit.with_fields(value, changes) if changes else value
-        if isinstance(value, Iterator):
+            value = kit.with_fields(value, changes) if changes else value
+            if not hasattr(value, "model_dump"):  # Which may show more than the fields hold.
+                return value
+        elif isinstance(value, Iterator):
             return (self._redacted(item, {}, depth) for item in value)
         plain = _plain_form_of(value)
         if (redacted := self._redacted(plain, seen, depth)) is plain:
@@ -71,7 +74,7 @@ class Redaction:
     def _member(self, name: Any, value: Any, seen: dict[int, tuple[Any, Any]], depth: int) -> Any:
         is_secret = isinstance(name, str) and kit.names_a_secret(name)
         if is_secret and value is not None and not isinstance(value, bool):
-            return REDACTED
+            return value if isinstance(value, str) and value == REDACTED else REDACTED
         return self._redacted(value, seen, depth)
 
 
@@ -79,10 +82,15 @@ def _plain_form_of(value: Any) -> Any:
     """Return all that a model could be shown of any other object, such as a table or a row."""
     if isinstance(value, bytes | bytearray):
         return value.decode("latin-1")
-    for name in _AS_PLAIN_DATA:
-        if callable(convert := getattr(value, name, None)):
-            return convert()
-    return dict(value) if hasattr(value, "keys") else str(value)
+    with contextlib.suppress(Exception):  # Such a method may be anything, and the tool has run.
+        if hasattr(value, "model_dump"):
+            return value.model_dump(by_alias=True, warnings=False)
+        for name in _AS_PLAIN_DATA:
+            if hasattr(value, name):
+                return getattr(value, name)()
+        if hasattr(value, "keys"):
+            return dict(value)
+    return str(value)
 
 
 def _are_same(redacted: list[Any], original: Any) -> bool:

@@ -90,3 +90,20 @@ def test_a_client_with_a_read_method_is_no_file():
             return "secret"
 
     assert guard(flaky(Vault.read), max_retries=1)(Vault()) == ["secret", "secret"]
+
+
+def test_a_file_that_a_plain_object_holds_is_rewound():
+    class Attachment:
+        def __init__(self):
+            self.file, self.numbers = io.BytesIO(b"abc"), iter(range(9))
+
+    read = []
+
+    @guard(retry=Retry(1, initial_delay=0))
+    def upload(attachment):
+        read.append(attachment.file.read())
+        raise ConnectionRefusedError
+
+    with pytest.raises(ConnectionRefusedError):
+        upload(Attachment())
+    assert read == [b"abc", b"abc"]

@@ -9,9 +9,9 @@ from langgraph.types import Command
 from pydantic_ai import ToolReturn
 
 from agentguard import Policy, Toolbox, Trusted, guard, run_agent, session
+from agentguard._support.prompts import users_words
 from agentguard.agent import ToolRequest
 from agentguard.core.origin import models_call_id
-from agentguard.integrations._prompts import users_words
 from agentguard.testing import ScriptedModel
 from tests.integrations.conftest import framework  # noqa: F401
 from tests.integrations.drivers import (

@@ -95,6 +95,10 @@ def test_what_a_path_cannot_be_followed_into_does_not_pass():
     circular = []
     circular += [circular, circular]
     assert is_denied(tool, circular)
+    shared = [{"to": "ann"}]
+    for _ in range(50):
+        shared = [shared, shared]
+    assert tool(shared) == "ran"
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import re
 import sqlite3
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, Field, computed_field
 
 from agentguard import ConfigurationError, guard
 from tests.support.kinds import Script
@@ -22,6 +22,14 @@ class Note:
 class Account(BaseModel):
     api_key: str
     notes: list[Note]
+
+
+class Login(BaseModel):
+    code: str = Field(serialization_alias="password")
+
+    @computed_field
+    def link(self) -> str:
+        return KEY
 
 
 def row():
@@ -49,6 +57,10 @@ def row():
             Account(api_key="[redacted]", notes=[Note("[redacted]")]),
         ),
         (collections.namedtuple("Login", "user secret")("ann", "x"), ("ann", "[redacted]")),
+        ('{"password": "a\\"b", "token": 7}', '{"password": "[redacted]", "token": "[redacted]"}'),
+        ("Cookie: a=1; sid=b\nAPI_KEY=c\nd", "Cookie: [redacted]\nAPI_KEY=[redacted]\nd"),
+        ("curl -H 'Authorization: Bearer abc'", "curl -H 'Authorization: [redacted]'"),
+        (Login(code="x"), {"password": "[redacted]", "link": "[redacted]"}),
         (row(), {"password": "[redacted]", "name": "kept"}),
     ],
     ids=lambda value: type(value).__name__,
@@ -61,6 +73,8 @@ def test_credentials_and_patterns_are_removed_wherever_they_are(kind, result, ex
 
 def test_a_result_with_nothing_to_remove_is_the_same_object():
     result = {"max_tokens": 5, "notes": [Note("tea")], "has_password": True, "file": b"\xff"}
+    result["text"] = 'The secretary: Ann. Basic responsibilities. {"next_page_token": "p2"}'
+    result["others"] = [dict, Account.model_construct(notes=[])]
     assert guard(lambda: result, redact=True)() is result
 
 

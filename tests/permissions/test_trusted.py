@@ -1,6 +1,7 @@
 """`Trusted`: what counts as the user's own words, and what never does."""
 
 import uuid
+from datetime import UTC, datetime
 from decimal import Decimal
 from pathlib import Path
 
@@ -45,6 +46,8 @@ def passes(value):
                 '{{"to":"{}"}}',
                 "[Ann](mailto:{})",
                 "**{}**",
+                "{}'s inbox",
+                "{}\u2014thanks",
                 "\u201c{}\u201d",
                 "\u8bf7\u53d1\u7ed9{}\u8c22\u8c22\u3002",
             )
@@ -59,10 +62,17 @@ def passes(value):
         ("read ./a/b.txt", "./a/b.txt"),
         ("read a/b.txt", Path("a/b.txt")),
         ("pay $1,250.50 now", 1250.5),
+        ("read ./a/b.txt", Path("a/b.txt")),
+        ("open [id]/page.tsx", "[id]/page.tsx"),
+        ("URL:https://example.com/a", "https://example.com/a"),
+        ("[https://example.com/a](https://example.com/b)", "https://example.com/b"),
+        ("order #123", 123),
+        ("at 2026-03-01T09:00:00Z", datetime(2026, 3, 1, 9, tzinfo=UTC)),
+        (iter([ANN]), ANN),
+        ({"Ann": ANN}.values(), ANN),
         ("pay 40.", Decimal("40.00")),
         (f"job {uuid.UUID(int=7)}", uuid.UUID(int=7)),
     ],
-    ids=ascii,
 )
 def test_a_value_that_stands_whole_passes(text, value):
     with session() as run:
@@ -98,13 +108,17 @@ def test_a_value_that_stands_whole_passes(text, value):
         ("https://example.com/a/b", "https://example.com/a"),
         ("https://example.com/A", "https://example.com/a"),
         ("example.com/a;b", "example.com/a"),
+        ("/srv/app/[id]/page.tsx", "/srv/app/"),
+        ("/srv/data(old)/x /srv/data\u5907\u4efd /srv/data,v", "/srv/data"),
+        ("data(old).txt", "data"),
+        ("b c " + "ab,cd," * 2000, "b,c"),
         ("../.env", ".env"),
         (".env", "env"),
         ("1,000 or -5 or 2.5", 1),
         ("1,000 or -5 or 2.5", 5),
         ("1", True),
     ],
-    ids=ascii,
+    ids=lambda each: ascii(each)[:40],
 )
 def test_a_part_of_something_longer_does_not(text, value):
     with session() as run:
@@ -150,9 +164,11 @@ def test_trust_reaches_inner_sessions_and_no_others():
 
 
 def test_a_prompt_is_trusted_unless_a_tool_has_started_the_run():
-    with session():
+    with session() as run:
         trust_prompt([ANN])
         guard(trust_prompt)(["eve@example.net"])
+        bound = run.bind(trust_prompt)
+        guard(lambda: bound("eve@example.net"))()
         assert passes(ANN) and not passes("eve@example.net")
 
 
@@ -207,6 +223,21 @@ def test_nor_an_amount_that_it_has_formatted(amount):
     with session():
         guard(lambda amount: f"Quoted ${float(amount):,.2f}, fee 7", trusted_result=True)(amount)
         assert passes(7) and not passes(float(amount))
+
+
+def test_nor_a_path_with_no_letters_or_what_was_cached_for_other_arguments():
+    cache = Cache(60, key=lambda call: call.args[0][0])
+    tool = guard(lambda query: f"No match for {query}", trusted_result=True, cache=cache)
+    with session():
+        tool("../.."), tool("x eve@example.net"), tool("x")
+        assert not (passes("../..") or passes("eve@example.net"))
+
+
+def test_a_default_or_a_chance_digit_is_no_echo():
+    tool = guard(lambda id, domain="example.com": [ANN, 4], trusted_result=True)
+    with session():
+        tool(42)
+        assert passes(ANN) and passes(4)
 
 
 def test_the_record_is_bounded_and_results_do_not_push_out_the_users_words():

@@ -8,7 +8,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel
 
-from agentguard import ConfigurationError, PermissionDeniedError, Trusted, Within, guard, session
+from agentguard import (
+    ConfigurationError,
+    Hosts,
+    PermissionDeniedError,
+    Trusted,
+    Within,
+    guard,
+    session,
+)
 from tests.support.kinds import attempt
 
 LINKS = {
@@ -106,6 +114,18 @@ def test_a_predicate_beside_it_judges_the_resolved_path_and_trust_the_one_that_w
     with session() as run:
         run.trust("Read a.txt, please.")
         assert guard(read, allow={"path": Within(reports) & Trusted()})("a.txt") == "inside"
+
+
+def test_so_does_a_rule_on_the_whole_record(reports):
+    (reports / "notes.md").symlink_to("a.txt")
+    allow = {"job": lambda job: job["path"].endswith(".md"), "job.path": Within(reports)}
+    assert attempt(guard(lambda job: job, allow=allow), {"path": "notes.md"}).parameter == "job"
+
+
+def test_a_url_is_no_path(reports):
+    tool = guard(lambda source: source, allow={"source": Within(reports) | Hosts("example.com")})
+    assert tool("https://example.com/a") == "https://example.com/a"
+    assert isinstance(attempt(tool, "https://example.net/a"), PermissionDeniedError)
 
 
 def test_the_folder_may_be_a_link_or_the_root(reports):

@@ -47,7 +47,7 @@ class Within(Rule):
 
 
 def _resolved(path: str) -> str:
-    if not 0 < len(path) <= _MAX_LENGTH:
+    if not 0 < len(path) <= _MAX_LENGTH or "://" in path:
         raise ValueError
     try:
         return os.path.realpath(path, strict=True)

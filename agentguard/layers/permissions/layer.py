@@ -25,6 +25,8 @@ class Permissions:
         self._checks = [
             _Check(Place(text, tool), rule) for text, rule in tool.options["allow"].items()
         ]
+        # The others must judge the values that the tool will get.
+        self._checks.sort(key=lambda check: not check.rule.rewrites)
         self._ask = None if tool.observing else ask
         for check in self._checks:
             kit.require_callable_from(tool, "a rule", *check.rule.callbacks)
@@ -53,7 +55,7 @@ class Permissions:
             place = check.place
             value = arguments.get(place.name)
             if value is not None and not place.is_default(value):
-                judged = await check.judge(call, value, place.path, breaches, 0)
+                judged = await check.judge(call, value, place.path, breaches, {}, 0)
                 if judged is not value:
                     arguments[place.name] = judged
                     place.put(call, judged)
@@ -72,6 +74,7 @@ class _Check:
         value: Any,
         path: tuple[str, ...],
         breaches: list[PermissionDeniedError],
+        seen: dict[tuple[int, int], tuple[Any, Any]],
         depth: int,
     ) -> Any:
         """Return the value as it was judged. What the caller passed is never changed."""
@@ -81,15 +84,20 @@ class _Check:
         if depth > _MAX_DEPTH:
             judged = Breach(value, "is circular, or nested too deeply")
         elif isinstance(value, COLLECTIONS) and not (path and hasattr(value, "_fields")):
-            items = [await self.judge(call, item, path, breaches, depth + 1) for item in value]
-            return value if all(map(operator.is_, items, value)) else kit.with_items(value, items)
+            if (key := (id(value), len(path))) not in seen:  # Parts may be shared.
+                items = [await self.judge(call, x, path, breaches, seen, depth + 1) for x in value]
+                is_same = all(map(operator.is_, items, value))
+                seen[key] = value, value if is_same else kit.with_items(value, items)
+            return seen[key][1]
         elif not path:
             judged = await self.rule.judge(call, value, value)
         elif type(value) in kit.SCALARS:
             judged = Breach(value, "is not in a form in which it can be checked")
         else:
             part = self._part_of(call, value, path[0])
-            if (judged := await self.judge(call, part, path[1:], breaches, depth + 1)) is part:
+            if (
+                judged := await self.judge(call, part, path[1:], breaches, seen, depth + 1)
+            ) is part:
                 return value
             if isinstance(value, Mapping):
                 return {**value, path[0]: judged}

@@ -111,9 +111,8 @@ class _Pair(Rule):
 
     def __init__(self, *rules: Rule) -> None:
         self._shown = f"({rules[0]!r} {self.sign} {rules[1]!r})"
-        # The others must judge the value that the tool will get.
-        self._first, self._second = sorted(rules, key=lambda rule: not rule.rewrites)
-        self.rewrites = self._first.rewrites
+        self._first, self._second = rules
+        self.rewrites = rules[0].rewrites or rules[1].rewrites
         self.callbacks = rules[0].callbacks + rules[1].callbacks
         self.needs_session = rules[0].needs_session or rules[1].needs_session
 
@@ -134,6 +133,11 @@ class _Either(_Pair):
 
 class _Both(_Pair):
     sign = "&"
+
+    def __init__(self, *rules: Rule) -> None:
+        super().__init__(*rules)
+        if self._second.rewrites:  # The other must judge the value that the tool will get.
+            self._second, self._first = rules
 
     async def judge(self, call: ToolCall, value: Any, sent: Any) -> Any:
         if type(first := await self._first.judge(call, value, sent)) is Breach:

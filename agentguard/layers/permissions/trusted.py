@@ -1,6 +1,8 @@
 """The rule for values that came from the user, and the layer that adds a tool's results to them."""
 
+import datetime
 import enum
+import os
 import re
 import unicodedata
 from decimal import Decimal
@@ -13,6 +15,7 @@ from agentguard.layers.permissions.rules import Breach, Rule
 _WORD = re.compile(r"[^\W_]+")
 _LOOKS_LIKE_A_PLACE = re.compile(r"\w[.@/]\w")
 _ZERO_CENTS = re.compile(r"\.0{1,40}$")
+_SHORT = 3  # So few letters are part of an argument by chance.
 _MAX_COMPARISONS = 20_000_000
 
 
@@ -26,8 +29,9 @@ class Trusted(Rule):
     needs_session = True
 
     async def judge(self, call: ToolCall, value: Any, sent: Any) -> Any:
-        if kit.is_trusted(call.session, sent if type(sent) is str else _spelt(sent)):
-            return value
+        for spelling in (sent,) if type(sent) is str else _spellings(sent):
+            if kit.is_trusted(call.session, spelling):
+                return value
         return Breach(value, "did not come from the user or from a trusted tool")
 
     def __repr__(self) -> str:
@@ -40,15 +44,23 @@ class TrustResults:
     exposure = kit.lost_sessions.SCOPES
 
     def wrap(self, inner: Handler, tool: Tool) -> Handler:
+        declared = tool.parameters.signature.parameters
+        defaults = {name: parameter.default for name, parameter in declared.items()}
+        # With a key of the user's, a cached result may echo some other call's arguments.
+        has_own_key = getattr(tool.options.get("cache"), "key", None) is not None
+
         async def run(call: ToolCall) -> Any:
             if (session := call.session) is None:
                 return await inner(call)
             # Before it runs, since the tool may change its arguments.
-            sent = kit.texts_in(list(call.inputs.values()), with_reprs=True)
+            given = [
+                value for name, value in call.inputs.items() if value is not defaults.get(name)
+            ]
+            sent = kit.texts_in(given, with_reprs=True)
             echoes = _Echoes([text for text in sent if not kit.is_trusted(session, text)])
             value = await inner(call)
             record = kit.trust_of(session).returned
-            for text in kit.texts_in(value):
+            for text in () if has_own_key and not call.attempts else kit.texts_in(value):
                 record.add(echoes.removed_from(text))
             return value
 
@@ -71,7 +83,7 @@ class _Echoes:
 
     def removed_from(self, text: str) -> str:
         kept, at = [], 0
-        for start, end in kit.token_spans(text) if self._words else ():
+        for start, end in kit.token_spans(text):
             if self._is_one(text[start:end]):
                 kept.append(text[at:start])
                 at = end
@@ -83,7 +95,7 @@ class _Echoes:
             return True
         words = _words_of(_ZERO_CENTS.sub("", token))
         letters = "".join(words)
-        if self._words.issuperset(words) or letters in self._letters:
+        if self._words.issuperset(words) or (len(letters) > _SHORT and letters in self._letters):
             return True
         return any(place in letters for place in self._places)
 
@@ -96,10 +108,16 @@ def _words_of(text: str) -> list[str]:
     return _WORD.findall(text.casefold())
 
 
-def _spelt(value: Any) -> str | Decimal:
+def _spellings(value: Any) -> tuple[str | Decimal, ...]:
+    """Return how a person may have written what validation has made into this value."""
     if isinstance(value, enum.Enum):
-        return _spelt(value.value)
+        return _spellings(value.value)
     if isinstance(value, int | float | Decimal) and not isinstance(value, bool):
         number = Decimal(repr(value) if isinstance(value, float) else value)
-        return number if number.is_finite() else ""
-    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+        return (number,) if number.is_finite() else ()
+    text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+    if isinstance(value, os.PathLike):
+        return text, f"{text}/", *(() if os.path.isabs(text) else (f"./{text}", f"./{text}/"))
+    if isinstance(value, datetime.datetime):
+        return text, value.isoformat(), value.isoformat().replace("+00:00", "Z")
+    return (text, text.upper()) if type(value).__name__ == "UUID" else (text,)

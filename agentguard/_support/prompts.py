@@ -7,12 +7,16 @@ _RESULTS = ("tool_result", "_output")
 
 
 def users_words(messages: Iterable[Any]) -> Iterator[str]:
-    """Yield the text of the user's messages, in OpenAI's or Anthropic's form.
+    """Yield the text of the user's messages, which are plain text or in a provider's form.
 
-    A tool can put content in the user's role, with its result or just after it. That is left out.
+    A tool can put content in the user's role, with its result or just after it. That is left out,
+    and so are our own corrections, which may quote the model.
     """
     follows_a_tool = False
     for message in messages:
+        if isinstance(message, str):
+            yield message
+            continue
         if not isinstance(message, Mapping):
             follows_a_tool = False
             continue
@@ -22,7 +26,7 @@ def users_words(messages: Iterable[Any]) -> Iterator[str]:
             follows_a_tool = True
         elif message.get("role") != "user":
             follows_a_tool = False
-        elif not follows_a_tool:
+        elif not (follows_a_tool or message.get("is_correction")):
             yield from filter(None, map(_text_of, blocks))
 
 
