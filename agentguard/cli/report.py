@@ -123,6 +123,7 @@ def _contents(trace: Trace) -> dict[str, Any]:
         "spend": _spend(summaries, range(first // step, last // step + 1), step),
         "failures": _endings(trace, summaries, {"failed", "declined"}),
         "stopped": stopped,
+        "suspects": _suspects(trace, summaries),
         "max_rows": MAX_ROWS,
         **_events(trace),
     }
@@ -169,6 +170,16 @@ def _endings(trace: Trace, tools: list[ToolSummary], outcomes: set[str]) -> list
     rows.sort(key=lambda row: -row["calls"])
     for row in rows[:MAX_ROWS]:
         row["latest"] = next(trace.calls("AND rowid = ?", [row["last_row"]]))
+    return rows
+
+
+def _suspects(trace: Trace, tools: list[ToolSummary]) -> list[dict[str, Any]]:
+    """Return the tools with suspect results, commonest first; the first few with the latest."""
+    rows: list[dict[str, Any]] = [{"tool": t.name, "calls": t.suspect} for t in tools if t.suspect]
+    rows.sort(key=lambda row: -row["calls"])
+    latest = "AND name = 'response_suspect' AND tool = ? ORDER BY rowid DESC LIMIT 1"
+    for row in rows[:MAX_ROWS]:
+        row["latest"] = next(trace.events(latest, [row["tool"]]))
     return rows
 
 

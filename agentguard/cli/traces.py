@@ -140,7 +140,9 @@ def stats(
         return write_json(tools)
     if not tools:
         return say("No call was recorded.")
-    counts = "calls", "failed", "fallbacks", "refused", "retries"
+    counts = ["calls", "failed", "fallbacks", "refused", "retries"]
+    if any(row["suspect"] for row in tools):
+        counts.append("suspect")
     rows = [
         (
             *(row["tool"], *(row[name] for name in counts)),

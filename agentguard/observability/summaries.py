@@ -11,6 +11,7 @@ from agentguard.observability.endings import BY_FALLBACK, OUTCOMES, REUSED, SUCC
 from agentguard.observability.trace import Trace, moment
 
 _ALL_TIME = 1 << 62
+_SUSPECT_BY_TOOL = "AND name = 'response_suspect' GROUP BY tool"
 SESSION_ORDERS = {
     "recent": "ended",
     "cost": "spent",
@@ -31,6 +32,8 @@ class Ending:
 class ToolSummary:
     name: str
     retries: int = 0
+    suspect: int = 0
+    """Calls whose result the verifier let through as unusual."""
     picos: float = 0.0
     endings: collections.defaultdict[tuple[str, str], Ending] = field(
         default_factory=lambda: collections.defaultdict(Ending)
@@ -67,6 +70,7 @@ class ToolSummary:
             "fallbacks": self.count(SUCCEEDED, BY_FALLBACK),
             "reused": self.count(SUCCEEDED, REUSED),
             "retries": self.retries,
+            "suspect": self.suspect,
             "p50": self.percentile(0.5),
             "p95": self.percentile(0.95),
             "max": self.percentile(1),
@@ -94,8 +98,10 @@ def summarise_tools(trace: Trace, step: int = _ALL_TIME) -> list[ToolSummary]:
         tool.picos_by_step[index] += picos
         if durations:
             tool.durations += json.loads(f"[{durations}]")
+    suspects = dict(trace.select("tool, count(DISTINCT call_id)", "events", _SUSPECT_BY_TOOL))
     for tool in tools.values():
         tool.durations.sort()
+        tool.suspect = suspects.get(tool.name, 0)
     return sorted(tools.values(), key=lambda tool: (-tool.picos, -tool.count(), tool.name))
 
 

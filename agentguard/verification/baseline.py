@@ -9,13 +9,13 @@ from agentguard.verification.comparison import DOUBT, MISSING, Change, Compariso
 from agentguard.verification.error_payloads import Envelope
 from agentguard.verification.findings import Finding
 from agentguard.verification.forms import EMPTY_BODY, LIKE_AN_OUTAGE, LOG, TEXT
+from agentguard.verification.recurrences import Recurrences, digest
 from agentguard.verification.scale import Scale
 from agentguard.verification.shape import MAX_PATHS, Lesson, Shape
-from agentguard.verification.sightings import Sightings, digest
-from agentguard.verification.values import NULL, Allowance
+from agentguard.verification.values import LIST, NULL, OBJECT, OTHER, Allowance
 
 ADOPT_AT = 3
-"""The sighting at which an absence becomes normal. Any other change takes one more."""
+"""The occurrence at which an absence becomes normal. Any other change takes one more."""
 
 _ABSENCES = (MISSING, NULL, forms.EMPTY_OBJECT)
 
@@ -31,14 +31,19 @@ class Baseline:
     latency: Scale = field(default_factory=Scale)
     timed: int = 0
     room: int = MAX_PATHS
-    sightings: Sightings = field(default_factory=Sightings)
+    recurrences: Recurrences = field(default_factory=Recurrences)
+    is_declared: bool = False
+    """Whether it was loaded, so that a form which it does not accept is a breach."""
 
     def responses(self) -> int:
         return sum(shape.seen for shape in self.shapes.values())
 
-    def returns_logs(self) -> bool:
-        logs, texts = self.shapes.get(LOG), self.shapes.get(TEXT)
-        return logs is not None and (texts is None or 4 * logs.seen >= texts.seen)
+    def returns_output(self) -> bool:
+        """Whether a good part of its texts are logs, code or listings, which may say anything."""
+        if (logs := self.shapes.get(LOG)) is None:
+            return False
+        others = sum(s.seen for form, s in self.shapes.items() if form not in LIKE_AN_OUTAGE)
+        return 5 * logs.seen >= others
 
     def odd_latency(self, elapsed_ms: float) -> str | None:
         if self.latency.low <= elapsed_ms <= self.latency.high or self.timed < DOUBT:
@@ -64,8 +69,12 @@ class Baseline:
         learn: bool,
         is_retry: bool,
         is_piece: bool,
+        is_quoted: bool,
     ) -> tuple[list[Finding], list[str]]:
-        """Return what is unusual in a response, and the changes that it led us to adopt."""
+        """Return what is unusual in a response, and the changes that it led us to adopt.
+
+        A response that `is_quoted` is a command's output or a file, which may take any form.
+        """
         known = self.shapes
         form = forms.form_of(kind, value, envelope, known)
         shape = known.get(form)
@@ -73,17 +82,20 @@ class Baseline:
         is_familiar = False
         if shape:
             comparison = Comparison(shape, value)
-            if not comparison.is_new and (form in self.accepted or len(known) == 1):
+            if not comparison.is_new and (
+                form in self.accepted or (len(known) == 1 and form in LIKE_AN_OUTAGE)
+            ):
                 if learn:
                     self._count(form, comparison)
                 return [], []
             changes += comparison.changes.values()
             is_familiar = not comparison.lacks_fields
-        if form not in self.accepted and (other := forms.find_other_form(form, value, known)):
+        if form not in self.accepted and (other := self._find_other_form(form, value, is_quoted)):
             changes.append(Change("", form, other))
 
         findings = [change.finding for change in changes]
-        if (changes or not is_familiar) and (error := forms.find_complaint(form, value, known)):
+        may_complain = (changes or not is_familiar) and not is_quoted
+        if may_complain and (error := forms.find_complaint(form, value, known)):
             # Never learned from, even while there is too little evidence to reject it.
             unfamiliar = 0.0 if shape else confidence(self.responses(), forms.OUTAGE_DOUBT)
             error.confidence = max([unfamiliar, *(finding.confidence for finding in findings)])
@@ -99,11 +111,32 @@ class Baseline:
             return [], [change.finding.text for change in strong]
         return findings, []
 
+    def _find_other_form(self, form: str, value: Any, is_quoted: bool) -> Finding | None:
+        finding = forms.find_other_form(form, value, self.shapes)
+        if self.is_declared and self._excludes(form):
+            text = finding.text if finding else f"the baseline does not accept {forms.name(form)}"
+            return Finding(text, is_failure=form != forms.APOLOGY)
+        if finding and is_quoted:
+            finding.is_sure = False
+            return finding if form in LIKE_AN_OUTAGE else None
+        return finding
+
+    def _excludes(self, form: str) -> bool:
+        # What could not be read when the baseline was saved, such as a table, may be read now.
+        if form in (LIST, OBJECT) and OTHER in self.accepted:
+            return False
+        # These are told apart by their wording alone, so a baseline that takes one takes all.
+        if form in (TEXT, LOG, forms.APOLOGY) and not self.accepted.isdisjoint((TEXT, LOG)):
+            return False
+        # A tool of pages or messages is saved without accepting them, having had one long spell.
+        is_usual = form in self.shapes and 2 * self.shapes[form].seen > self.responses()
+        return not (is_usual and form in LIKE_AN_OUTAGE)
+
     def _count(self, form: str, comparison: Comparison) -> None:
         with LOCK:
-            self.sightings.clock += 1
+            self.recurrences.clock += 1
             if form not in self.accepted:
-                self.sightings.count_episode((form, "", form))
+                self.recurrences.count_episode((form, "", form))
             for shape in comparison.visited:
                 shape.seen += 1
             for shape, number in comparison.numbers:
@@ -115,7 +148,7 @@ class Baseline:
             return False
         content = digest(copy) if changes else 0
         with LOCK:
-            self.sightings.clock += 1
+            self.recurrences.clock += 1
             verdicts = [self._has_lasted(form, change, content) for change in changes]
             if not all(verdicts):
                 return False
@@ -126,15 +159,21 @@ class Baseline:
             if (
                 form not in LIKE_AN_OUTAGE
                 or any(change.fault == form for change in changes)
-                or self.sightings.count_episode((form, "", form)) > 1
+                or self.recurrences.count_episode((form, "", form)) > 1
             ):
                 self.accepted.add(form)
+            if form in (TEXT, LOG, EMPTY_BODY) and self._has_text_that_may_be_empty():
+                self.accepted.add(EMPTY_BODY)
         return True
+
+    def _has_text_that_may_be_empty(self) -> bool:
+        has_text = TEXT in self.shapes or LOG in self.shapes
+        return has_text and EMPTY_BODY in self.shapes and not self.is_declared
 
     def _has_lasted(self, form: str, change: Change, content: int) -> bool:
         if change.fault == EMPTY_BODY and self.accepted.isdisjoint((TEXT, LOG)):
             return False
         key = (form, change.path, change.fault)
         if change.fault in LIKE_AN_OUTAGE:
-            return self.sightings.count_episode(key) >= ADOPT_AT
-        return self.sightings.count(key, content) >= ADOPT_AT + (change.fault not in _ABSENCES)
+            return self.recurrences.count_episode(key) >= ADOPT_AT
+        return self.recurrences.count(key, content) >= ADOPT_AT + (change.fault not in _ABSENCES)

@@ -1,7 +1,7 @@
 """Baselines as JSON that people can review."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from math import ceil, floor, log10
 from os import PathLike
 from pathlib import Path
@@ -10,8 +10,9 @@ from typing import Annotated, Any, Literal
 import pydantic
 
 from agentguard.errors import ConfigurationError
-from agentguard.verification import values
+from agentguard.verification import forms, values
 from agentguard.verification.baseline import Baseline
+from agentguard.verification.baseline_lines import Place, line_of, repeated_key
 from agentguard.verification.scale import Scale
 from agentguard.verification.shape import Shape
 
@@ -19,6 +20,14 @@ MIN_SEEN = 3
 """Responses that an optional field needs to be exported. A rarer key may be someone's data."""
 
 _Exponent = Annotated[float, pydantic.Field(ge=-300, le=300)]
+_Form = Annotated[str, pydantic.AfterValidator(lambda form: _known_form(form))]
+_PARTS = {
+    "fields": values.OBJECT,
+    "entries": values.OBJECT,
+    "items": values.LIST,
+    "scale": values.NUMBER,
+}
+"""The type that each part of a shape describes."""
 
 
 class _Part(pydantic.BaseModel, extra="forbid"):
@@ -33,7 +42,7 @@ class _Scale(_Part):
 
 class _Shape(_Part):
     types: list[Literal[values.KINDS]]  # type: ignore[valid-type]
-    seen: pydantic.NonNegativeInt
+    seen: pydantic.NonNegativeInt = 0
     optional: bool = False
     since: pydantic.NonNegativeInt = 0
     scale: _Scale | None = None
@@ -45,8 +54,8 @@ class _Shape(_Part):
 
 
 class _Tool(_Part):
-    accepted: list[str]
-    forms: dict[str, _Shape]
+    accepted: list[_Form]
+    forms: dict[_Form, _Shape]
     timed: pydantic.NonNegativeInt = 0
     latency_ms: _Scale | None = None
 
@@ -81,7 +90,9 @@ def _dump_shape(shape: Shape, optional: bool = False) -> _Shape:
         fields={
             key: _dump_shape(child, key not in shape.required)
             for key, child in sorted(shape.fields.items())
-            if child.seen >= MIN_SEEN or (key in shape.required and not child.since)
+            if child.seen >= MIN_SEEN
+            or child.is_declared
+            or (key in shape.required and not child.since)
         },
         items=_dump_shape(shape.items) if shape.items else None,
         entries=_dump_shape(shape.entries) if shape.entries else None,
@@ -97,30 +108,86 @@ def _dump_scale(scale: Scale) -> _Scale | None:
     return _Scale(powers_of_ten=powers, widened=scale.widened, has_zero=scale.has_zero)
 
 
-def load(source: str | PathLike[str] | Mapping[str, Any]) -> dict[str, Baseline]:
-    """Read baselines from a file, or from what `dump` returned."""
+def read(source: str | PathLike[str] | Mapping[str, Any]) -> dict[str, Any]:
+    """Check a baseline file, or what `dump` returned, and return a copy for `load`."""
     if not isinstance(source, str | PathLike | Mapping):
         raise ConfigurationError("baseline must be a path, or what export_baseline() returned")
+    text, data = "", source
     try:
-        data = source if isinstance(source, Mapping) else json.loads(Path(source).read_bytes())
-        tools = _File.model_validate(data).tools
+        if not isinstance(source, Mapping):
+            content = Path(source).read_bytes()
+            data = json.loads(text := content.decode(json.detect_encoding(content)))
+        checked = _File.model_validate(data)
+        twice = repeated_key(text)
+        fault = (twice, "it is given twice") if twice else next(_contradictions(checked), None)
+        if fault is None:
+            return checked.model_dump(exclude_defaults=True)
     except pydantic.ValidationError as error:
-        problem = error.errors()[0]
-        where = ".".join(map(str, problem["loc"])) or "its top level"
-        cause = f"at {where}: {problem['msg']}"
+        # A misspelt key is also a missing one, and its own line is the one to show.
+        problem = min(error.errors(), key=lambda problem: problem["type"] == "missing")
+        place = tuple(step for step in problem["loc"] if step != "[key]")
+        fault = place, problem["msg"].removeprefix("Value error, ")
     except (OSError, ValueError, RecursionError) as error:
-        cause = str(error)
-    else:
-        return {name: _load_tool(tool) for name, tool in tools.items()}
-    raise ConfigurationError(f"The baseline cannot be loaded ({cause}). Fix it or save it again.")
+        raise _refusal(str(error)) from None
+    line = f"line {line_of(text, fault[0])}, " if text else ""
+    raise _refusal(f"{line}at {'.'.join(map(str, fault[0])) or 'its top level'}: {fault[1]}")
+
+
+def _refusal(cause: str) -> ConfigurationError:
+    return ConfigurationError(f"The baseline cannot be loaded ({cause}). Fix it or save it again.")
+
+
+def _known_form(form: str) -> str:
+    if form not in forms.KIND_OF:
+        raise ValueError(f"{form!r} is not a form; the forms are {sorted(forms.KIND_OF)}")
+    return form
+
+
+def _contradictions(file: _File) -> Iterator[tuple[Place, str]]:
+    """Yield each place that could not do what it says."""
+    for name, tool in file.tools.items():
+        for form, shape in tool.forms.items():
+            place, kind = ("tools", name, "forms", form), forms.KIND_OF[form]
+            if set(shape.types) != {kind}:
+                yield (*place, "types"), f'it must be ["{kind}"]; add other forms to "accepted"'
+            yield from _contradictions_in(shape, _load_shape(shape, ""), place, is_field=False)
+
+
+def _contradictions_in(
+    saved: _Shape, shape: Shape, place: Place, is_field: bool
+) -> Iterator[tuple[Place, str]]:
+    if not saved.types:
+        yield (*place, "types"), "at least one type is needed"
+    if saved.optional and not is_field:
+        yield (*place, "optional"), 'only a field can be optional; "null" allows a null'
+    if saved.is_map and saved.fields:
+        yield (*place, "is_map"), 'a map has "entries" and no "fields"'
+    if saved.scale and shape.is_id():
+        yield (*place, "scale"), "the scale of an id is never checked"
+    for part, kind in _PARTS.items():
+        if getattr(saved, part) and kind not in saved.types:
+            yield (*place, part), f'it needs "{kind}" among the "types"; add that or remove this'
+    for key, child in saved.fields.items():
+        yield from _contradictions_in(child, shape.fields[key], (*place, "fields", key), True)
+    for part in ("items", "entries"):
+        if child := getattr(saved, part):
+            yield from _contradictions_in(child, getattr(shape, part), (*place, part), False)
+
+
+def load(checked: Mapping[str, Any]) -> dict[str, Baseline]:
+    """Build baselines from what `read` returned."""
+    return {name: _load_tool(tool) for name, tool in _File.model_validate(checked).tools.items()}
 
 
 def _load_tool(tool: _Tool) -> Baseline:
+    # A form that is accepted and not described may hold anything.
+    open_forms = {form: _Shape(types=[forms.KIND_OF[form]]) for form in tool.accepted}
     baseline = Baseline(
-        shapes={form: _load_shape(shape, "") for form, shape in tool.forms.items()},
-        accepted=set(tool.accepted) & tool.forms.keys(),
+        shapes={form: _load_shape(shape, "") for form, shape in (open_forms | tool.forms).items()},
+        accepted=set(tool.accepted),
         latency=_load_scale(tool.latency_ms),
         timed=tool.timed,
+        is_declared=bool(tool.forms or tool.accepted),
     )
     baseline.room -= sum(shape.size() for shape in baseline.shapes.values())
     return baseline
@@ -129,6 +196,7 @@ def _load_tool(tool: _Tool) -> Baseline:
 def _load_shape(saved: _Shape, path: str) -> Shape:
     shape = Shape(
         path=path,
+        is_declared=True,
         seen=saved.seen,
         since=saved.since,
         kinds=frozenset(saved.types),

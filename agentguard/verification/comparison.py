@@ -14,9 +14,11 @@ from agentguard.verification.values import (
     MAX_DEPTH,
     MAX_FIELDS,
     MAX_ITEMS,
+    NON_FINITE,
     NULL,
     NUMBER,
     OBJECT,
+    OTHER,
     STRING,
     Allowance,
     a,
@@ -24,6 +26,7 @@ from agentguard.verification.values import (
 )
 
 MISSING, OUT_OF_SCALE = "missing", "out of scale"
+_ONLY_UNUSUAL = (MISSING, NULL, NON_FINITE, OUT_OF_SCALE)
 
 DOUBT = 13
 """Responses at which confidence in a rule is one half. The default threshold is passed at 20."""
@@ -75,7 +78,8 @@ class Comparison(Allowance):
 
     def _excuse_other_sort(self) -> None:
         """Damage takes away. Fields traded for a new structure are another sort of answer."""
-        gone = [change.finding for change in self.changes.values() if change.fault == MISSING]
+        missing = [change.finding for change in self.changes.values() if change.fault == MISSING]
+        gone = [finding for finding in missing if not finding.is_sure]
         for finding in gone if len(gone) > 1 else ():
             finding.confidence /= 2
 
@@ -168,8 +172,10 @@ class Comparison(Allowance):
 
     def _retyped(self, shape: Shape, kind: str) -> None:
         self.is_new = True
-        # A field that has only been null has yet to show its type.
-        if known := sorted(shape.kinds - {NULL}):
+        # A field that has only been null, or what could not be read, has yet to show its type.
+        if known := sorted(
+            shape.kinds - {NULL, OTHER} if kind in (LIST, OBJECT) else shape.kinds - {NULL}
+        ):
             # The cells of a table have no one type, unless long experience says so.
             is_loose = len(known) > 1 or shape.path.endswith("[][]")
             evidence = shape.seen / LOOSE if is_loose else shape.seen
@@ -181,8 +187,14 @@ class Comparison(Allowance):
 
     def _note(self, shape: Shape, fault: str, evidence: float, text: str) -> None:
         self.is_new = True
+        # A field that came late has been absent before, whatever the baseline was saved as.
+        is_breach = shape.is_declared and not (fault == MISSING and shape.since)
         # A key seen in a few responses may be a user's data, and proves nothing anyway.
-        if evidence >= 3 and (shape.path, fault) not in self.changes:
+        if (evidence >= 3 or is_breach) and (shape.path, fault) not in self.changes:
             subject = f"`{shape.path}`" if shape.path else "the response"
-            finding = Finding(f"{subject} {text}", confidence(evidence))
+            finding = Finding(
+                f"{subject} {text}",
+                1.0 if is_breach else confidence(evidence),
+                is_sure=shape.is_declared or fault not in _ONLY_UNUSUAL,
+            )
             self.changes[shape.path, fault] = Change(shape.path, fault, finding)

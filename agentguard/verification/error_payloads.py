@@ -43,6 +43,7 @@ _NAMES = {
 }
 _ROLES = {name: role for role, names in _NAMES.items() for name in names.split()}
 _FINE = {"", "0", "200", "ok", "none", "null", "false", "success", "no error", "noerror", "n/a"}
+_ANSWERS = frozenset({"data", "result", "results", "items", "rows", "records", "output", "content"})
 _PLAIN = frozenset({str, int, float, bool, list, dict})
 _FAILED = {"error", "err", "fail", "failed", "failure"}
 
@@ -64,7 +65,8 @@ class Envelope:
     def __init__(self, payload: Mapping[Any, Any]) -> None:
         self.fields: list[tuple[int, str, str, Any]] = []
         self.roles: list[int] = []
-        self._has_data_key = False
+        self._has_data_key = self._lacks_answer = False
+        self._zeros = 0
         for key, item in payload.items():
             kind, value = classify(item)
             role = _role(key)
@@ -79,12 +81,15 @@ class Envelope:
                     role = _DATA
                 self.fields.append((role, key, kind, value))
                 self.roles.append(role)
+                self._zeros += role == _DATA and kind in (NUMBER, BOOLEAN) and not value
+            elif key in _ANSWERS:
+                self._lacks_answer = True
             self._has_data_key |= role == _DATA
 
     def error_key(self) -> str | None:
         """Return the field that marks this as an error, if one does."""
         data_keys = self.roles.count(_DATA)
-        if data_keys > MAX_DATA_KEYS or _REPORT in self.roles:
+        if _REPORT in self.roles or (self.is_record() and not self._lacks_answer):
             return None
         is_explained = _MESSAGE in self.roles
         for role, key, kind, value in self.fields:
@@ -110,7 +115,7 @@ class Envelope:
             if role in (_STATUS, _ERROR) and (status := _as_status(value)):
                 return status
             if role == _ERROR and depth:
-                inner = _small_object(value[0] if kind is LIST else value)
+                inner = small_object(value[0] if kind is LIST else value)
                 if inner and (status := Envelope(inner).status(depth - 1)):
                     return status
         for role, _, kind, value in self.fields:
@@ -124,10 +129,28 @@ class Envelope:
         for role, _, kind, value in sorted(self.fields, key=lambda field: field[0] != _MESSAGE):
             if role in (_MESSAGE, _ERROR):
                 first = value[0] if kind is LIST else value
-                inner = _small_object(first) or {}
+                inner = small_object(first) or {}
                 if isinstance(text := inner.get("message", inner.get("msg", first)), str):
                     return text
         return ""
+
+    def is_record(self) -> bool:
+        """Whether it has too much data to be only an error. A count of zero is no data."""
+        return self.roles.count(_DATA) - self._zeros > MAX_DATA_KEYS
+
+    def says_it_failed(self) -> bool:
+        """Whether it has more than a level, a status or a count to mark it as an error."""
+        return any(
+            (role == _ERROR and (kind is not NUMBER or _is_error(key, kind, value, False)))
+            or (role == _SUCCESS and value is False)
+            or (role == _STATUS and _MESSAGE in self.roles)
+            for role, key, kind, value in self.fields
+        )
+
+    def has_no_answer(self) -> bool:
+        """Whether it has no data, an empty place for its answer, or a denial of success."""
+        is_denied = any(role == _SUCCESS and value is False for role, _, _, value in self.fields)
+        return is_denied or self._lacks_answer or self.roles.count(_DATA) == self._zeros
 
     def is_bare(self) -> bool:
         return _DATA not in self.roles
@@ -144,7 +167,7 @@ class Envelope:
         )
 
 
-def _small_object(value: Any) -> Mapping[Any, Any] | None:
+def small_object(value: Any) -> Mapping[Any, Any] | None:
     kind, value = classify(value)
     return value if kind is OBJECT and len(value) <= MAX_ENVELOPE_KEYS else None
 
@@ -156,7 +179,7 @@ def _as_status(value: Any) -> int | None:
 
 
 def _lists_problems(kind: str, value: Any) -> bool:
-    return kind is LIST and "msg" in (_small_object(value[0]) or ())
+    return kind is LIST and "msg" in (small_object(value[0]) or ())
 
 
 def _is_error(key: str, kind: str, value: Any, is_alone: bool) -> bool:
@@ -167,7 +190,7 @@ def _is_error(key: str, kind: str, value: Any, is_alone: bool) -> bool:
         is_code = key.lower().endswith(("code", "no")) or (is_alone and not key.endswith("s"))
         return is_code and type(value) is int and value not in (0, 200)
     if kind is OBJECT:
-        inner = _small_object(value)
+        inner = small_object(value)
         if inner is None:
             return True
         code = inner.get("code")
@@ -182,10 +205,10 @@ def open_envelope(payload: Mapping[Any, Any]) -> Envelope | None:
     """Return the object as an envelope, unless a glance shows that it is data."""
     if len(payload) > MAX_ENVELOPE_KEYS or (data_keys := _data_keys(tuple(payload))) is None:
         return None
-    filled = 0
+    filled, most = 0, MAX_DATA_KEYS if _ANSWERS.isdisjoint(payload) else 2 * MAX_DATA_KEYS
     for key in data_keys:
         value = payload[key]
-        if type(value) in _PLAIN and value and (filled := filled + 1) > MAX_DATA_KEYS:
+        if type(value) in _PLAIN and value and (filled := filled + 1) > most:
             return None
     return Envelope(payload)
 
@@ -201,13 +224,7 @@ def _data_keys(keys: tuple[object, ...]) -> list[object] | None:
 def find_payload_error(envelope: Envelope) -> Finding | None:
     if key := envelope.error_key():
         what = f"the response is an error payload, by its `{key}`"
-        return error_finding(what, envelope.status(), envelope.message())
-    return None
-
-
-def find_listed_error(item: Any) -> Finding | None:
-    """Look at the only item of a list, for the services that wrap their errors in one."""
-    envelope = open_envelope(_small_object(item) or {})
-    if envelope and _ERROR in envelope.roles and envelope.is_bare():
-        return find_payload_error(envelope)
+        finding = error_finding(what, envelope.status(), envelope.message())
+        finding.is_sure = not envelope.is_record()
+        return finding
     return None

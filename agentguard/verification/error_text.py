@@ -3,7 +3,7 @@
 import re
 from http import HTTPStatus
 
-from agentguard.verification.findings import Finding, error_finding
+from agentguard.verification.findings import Finding, error_finding, failed_command
 
 HEAD = 16_384
 """Characters at the start of a page that are searched for its title and heading."""
@@ -72,6 +72,26 @@ _LEVEL = r"(?:TRACE|DEBUG|INFO|NOTICE|WARN|WARNING|ERROR|CRITICAL|FATAL)\b"
 _STAMP = r"\d{4}[-/]\d\d[-/]\d\d[T ]\d\d:|(?:[A-Z][a-z]{2} +\d+ )?\d\d:\d\d:\d\d"
 _STARTS_AS_LOG = re.compile(rf"\[?(?:{_STAMP}|{_LEVEL}(?!: |$))|(?!ERROR|FATAL){_LEVEL}").match
 _HAS_LOG_LINE = re.compile(rf"\n\[?(?:{_STAMP}|{_LEVEL})").search
+_HAS_OUTPUT = re.compile(
+    r"^(?:[\w./-]*\w\.[a-z]{1,4}(?::\d+|$)|\.?/[\w.-]+/|[-dl][-r][-w][-xs]\S{6} |diff --git "
+    r"| *\d+(?:\t|:[ \t]{2})|\s*(?:def|class|function|func|fn) \w+ ?[(:{<]|(?:from \S+ )?import \w"
+    r"|#include|#!/|[ \t]{2,}(?:return\b|[\w.]+ = |[\w.]+\(.*[,;)]$)|={5,} \w)",
+    re.M,
+).search
+_TRACEBACK = "Traceback (most recent call last)"
+_ENDS_TRACEBACK = re.compile(r"\n[ \t][^\n]*\n[\w.]+(?:: [^\n]*)?\Z").search
+_TESTS_PASSED = re.compile(
+    r"\n(?:OK(?: \(.*\))?|PASS|=* ?\d+ passed\b(?!.*(?:fail|error)).*)\Z"
+).search
+_ENDS_WITH_EXIT_CODE = re.compile(
+    r"(?:^|\n)\W?(?:(?:the )?(?:command|process) (?:\w+ )?with )?exit(?:ed with)?[ _]"
+    r"(?:code|status)[:= ]+(-?\d+)\W{0,2}\Z",
+    re.I,
+).search
+_IS_DIAGNOSTIC = re.compile(
+    r"[\w./-]+: .*(?:command not found|No such file or directory|Permission denied|syntax error"
+    r"|(?:invalid|unrecognized) option|: not found)"
+).match
 
 _IS_PAGE = re.compile(
     r"(?:<\?xml[^>]*>\s*)?(?:<!--.{0,500}?-->\s*)?<(?:!doctype html|html|head|body|title)\b",
@@ -121,6 +141,11 @@ def is_log(text: str) -> bool:
     return bool(_STARTS_AS_LOG(text) or _HAS_LOG_LINE(text, 0, SHORT))
 
 
+def is_output(text: str) -> bool:
+    """Whether a text looks like a log, source code, a search's hits or a listing of files."""
+    return is_log(text) or ("\n" in text[:SHORT] and _HAS_OUTPUT(text, 0, SHORT) is not None)
+
+
 def headlines(page: str) -> list[str]:
     """Return a page's title and first heading."""
     matches = (_TITLE(page, 0, HEAD), _HEADING(page, 0, HEAD))
@@ -137,18 +162,36 @@ def is_error_message(text: str) -> bool:
     return bool(_IS_STATUS_LINE(line) or (len(line) == len(text) and _IS_REFUSAL(line)))
 
 
-def find_text_error(text: str, returns_logs: bool, is_piece: bool) -> Finding | None:
+def find_text_error(text: str, returns_output: bool, is_piece: bool) -> Finding | None:
     """Look for an error in a stripped text.
 
-    In a tool that returns logs, error lines are data. So is a word or two of a streamed text.
+    In a log, error lines are data, and so is a word or two of a streamed text. A tool that
+    `returns_output`, of commands or from files, may be quoting any error but a bare HTTP status.
     """
     if text.startswith("<"):
         return _find_markup_error(text)
-    if not is_error_message(text) or is_log(text) or (is_piece and text.count(" ", 0, SHORT) < 2):
+    if "xit" in text[-30:] and (exit_code := _ENDS_WITH_EXIT_CODE(text[-80:])):
+        return None if exit_code[1] == "0" else failed_command("its exit code")
+    if not is_error_message(text):
+        if not _IS_DIAGNOSTIC(text, 0, SHORT) or len(text) > SHORT or is_piece:
+            return None
+        return failed_command("its words")
+    if is_log(text) or (is_piece and text.count(" ", 0, SHORT) < 2) or _TESTS_PASSED(text[-SHORT:]):
         return None
-    if returns_logs and (text.startswith(("ERROR", "FATAL")) or "\n" in text):
-        return None
-    return error_finding("the response is an error message", shown_status(text), text)
+    if _IS_STATUS_LINE(text[:SHORT].partition("\n")[0].rstrip()) or not (
+        returns_output or _goes_on_after_error(text)
+    ):
+        return error_finding("the response is an error message", shown_status(text), text)
+    finding = error_finding("the response begins with an error message", shown_status(text), text)
+    finding.is_sure = False
+    return finding
+
+
+def _goes_on_after_error(text: str) -> bool:
+    if text.startswith(_TRACEBACK):
+        return not _ENDS_TRACEBACK(text[-2 * SHORT :])
+    # An error's own further lines are few, or are indented, as a stack is.
+    return sum(line[:1].strip() != "" for line in text[:HEAD].split("\n", 40)[1:]) > 3
 
 
 def _find_markup_error(text: str) -> Finding | None:

@@ -12,14 +12,16 @@ class HallucinationResult:
     Attributes:
         is_anomalous: Whether the response should be rejected.
         confidence: From 0 to 1, how strong the evidence of a fault is.
-        reason: The strongest signal, or a sentence saying that there is none.
+        reason: The signal that decided the verdict, or a sentence saying that there is none.
         signals: Up to ten things that were noticed, strongest first, also below the threshold.
+        is_suspect: Whether it is unusual, but not rejected. Never true with `is_anomalous`.
     """
 
     is_anomalous: bool
     confidence: float
     reason: str
     signals: tuple[str, ...] = ()
+    is_suspect: bool = False
 
 
 @dataclass(slots=True)
@@ -33,6 +35,8 @@ class Finding:
     retry_after: float | None = None
     detail: str = ""
     """The service's own words, which only the model's feedback may show."""
+    is_sure: bool = True
+    """False for what is only unusual, which makes a response suspect and does not reject it."""
 
 
 NOTHING_UNUSUAL = HallucinationResult(False, 0.0, "nothing unusual")
@@ -48,19 +52,27 @@ def error_finding(
     return Finding(f"{what} (status {status})", confidence, is_failure, status, detail=detail)
 
 
+def failed_command(evidence: str) -> Finding:
+    """It is only suspect: tests that fail end so too, and the caller needs their output."""
+    return Finding(f"the command failed, by {evidence}", 0.95, is_failure=False, is_sure=False)
+
+
 def summarize(
-    findings: list[Finding], odd_latency: str | None, threshold: float
+    findings: list[Finding], odd_latency: str | None, threshold: float, reject_suspect: bool
 ) -> HallucinationResult:
-    """Put the strongest finding first, and give the verdict.
+    """Put the deciding finding first, and give the verdict.
 
     Faults in one response tend to share a cause, so the strongest counts and they do not add up.
     An odd latency is reported and has no weight: a cache hit or a slow network breaks nothing.
     """
     if not findings and not odd_latency:
         return NOTHING_UNUSUAL
-    findings.sort(key=lambda finding: -finding.confidence)
+    findings.sort(key=lambda f: (not (f.is_sure and f.confidence >= threshold), -f.confidence))
     signals = list(dict.fromkeys(finding.text for finding in findings))[:MAX_SIGNALS]
     if odd_latency:
         signals[MAX_SIGNALS - 1 :] = [odd_latency]
     confidence = findings[0].confidence if findings else 0.0
-    return HallucinationResult(confidence >= threshold, confidence, signals[0], tuple(signals))
+    is_noticed = confidence >= threshold
+    is_rejected = is_noticed and (reject_suspect or findings[0].is_sure)
+    is_suspect = is_noticed and not is_rejected
+    return HallucinationResult(is_rejected, confidence, signals[0], tuple(signals), is_suspect)

@@ -40,7 +40,7 @@ def body_of(response: Any, is_required: bool) -> Any:
     """
     if type(response) in (dict, list, str):
         return response
-    if classify(response)[0] is not OTHER and not _is_stand_in(response):
+    if classify(response)[0] is not OTHER and not _wraps_http_response(response):
         return response
     status = getattr(response, "status_code", None)
     if status is None and hasattr(response, "headers"):
@@ -61,7 +61,7 @@ def body_of(response: Any, is_required: bool) -> Any:
     return UNREAD
 
 
-def _is_stand_in(response: Any) -> bool:
+def _wraps_http_response(response: Any) -> bool:
     """Whether a dataclass or namespace is there to carry an HTTP response."""
     return hasattr(response, "status_code") and hasattr(response, "headers")
 

@@ -53,6 +53,8 @@ class Shape:
     scale: Scale = field(default_factory=Scale)
     variants: frozenset[int] = frozenset()
     """Checksums of the values, for a field that says which sort of record this is."""
+    is_declared: bool = False
+    """Whether it was loaded from a baseline, whose word holds however little it has seen."""
 
     def field_path(self, key: str) -> str:
         return f"{self.path}.{key}" if self.path else key

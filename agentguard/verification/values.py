@@ -1,6 +1,7 @@
 """See any Python value as JSON would, and bound how much of it is looked at."""
 
 import dataclasses
+import sys
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import date, time
@@ -58,7 +59,29 @@ def classify(value: Any) -> tuple[str, Any]:
             if converted is not value:
                 return classify(converted)
             return (OBJECT if types is Mapping else LIST), value
-    return OTHER, value
+    records = _records(value)
+    return (OTHER, value) if records is UNREAD else classify(records)
+
+
+def _records(value: Any) -> Any:
+    """Return a DataFrame's first rows and its last, a database row, or a finished process."""
+    cls = type(value)
+    if hasattr(cls, "iloc") and hasattr(cls, "columns"):
+        rows = value if len(value) <= MAX_ITEMS else value.iloc[[*range(MAX_ITEMS - 1), -1]]
+        cells = rows.to_numpy(dtype=object, na_value=None, copy=True).tolist()
+        columns = list(value.columns)
+        return [dict(zip(columns, row, strict=True)) for row in cells]
+    if hasattr(cls, "_mapping") and hasattr(cls, "_fields"):  # SQLAlchemy
+        return dict(value._mapping)
+    if _is_instance(value, "sqlite3", "Row"):
+        return dict(value)
+    if _is_instance(value, "subprocess", "CompletedProcess"):
+        return {"returncode": value.returncode, "stdout": value.stdout, "stderr": value.stderr}
+    return UNREAD
+
+
+def _is_instance(value: Any, module: str, name: str) -> bool:
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def _model_fields(value: Any) -> Any:

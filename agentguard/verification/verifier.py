@@ -15,10 +15,11 @@ from agentguard.core import settings
 from agentguard.core.call import ToolCall
 from agentguard.core.events import emit
 from agentguard.core.layer import ResultCheck
+from agentguard.core.origin import caution_model
 from agentguard.core.runtime import PerRuntime
 from agentguard.errors import AnomalousResponseError
 from agentguard.kit import Portable
-from agentguard.verification import error_payloads, forms, reading
+from agentguard.verification import error_payloads, forms, reading, reported
 from agentguard.verification.baseline import Baseline
 from agentguard.verification.contract import Contract
 from agentguard.verification.error_text import find_text_error
@@ -27,19 +28,29 @@ from agentguard.verification.values import LIST, OBJECT, STRING, UNREAD
 
 MAX_TOOLS = 1000
 
+_NAMES_A_QUOTING_TOOL = re.compile(
+    r"(?:^|[_. -])(?:bash|shell|sh|terminal|grep|pytest|editor"
+    r"|(?:run|exec|execute)_?(?:command|cmd|code|python|script|tests?)|(?:read|view|open)_?file)"
+    r"(?:$|[_. -])",
+    re.I,
+).search
+
 
 class ResponseVerifier(ResultCheck, Portable):
     """Rejects error pages, error payloads, and responses that break a contract or a habit.
 
+    What is only unusual, such as a field's first absence, is suspect: it passes with a caution.
     It learns each tool apart, in this process's memory, and is safe to share between threads.
 
     Args:
         required_fields: Paths that must be present, such as `"user.id"` or `"items[].price"`.
         response_patterns: Regular expressions that must all be found in its text or JSON.
         expected_latency_ms: The least and the most milliseconds that a call may take.
-        threshold: The confidence, above 0 and at most 1, from which a response is rejected.
+        threshold: The confidence, above 0 and at most 1, from which a response is rejected or
+            suspect.
         learn: False leaves the baseline as it is: empty, or as it was loaded.
         baseline: The path of a saved baseline, or what `export_baseline` returned.
+        reject_suspect: Also reject what is only unusual.
 
     Raises:
         ConfigurationError: A setting is impossible, or the baseline cannot be read.
@@ -55,15 +66,17 @@ class ResponseVerifier(ResultCheck, Portable):
         learn: bool = True,
         *,
         baseline: str | PathLike[str] | Mapping[str, Any] | None = None,
+        reject_suspect: bool = False,
     ) -> None:
         self._contract = Contract(required_fields, response_patterns, expected_latency_ms)
         self._threshold = settings.number("threshold", threshold, at_most=1)
         self._learns = settings.flag("learn", learn)
+        self._rejects_suspect = settings.flag("reject_suspect", reject_suspect)
         self._loaded: dict[str, Any] | None = None
         if baseline is not None:
             from agentguard.verification import baseline_file
 
-            self._loaded = baseline_file.dump(baseline_file.load(baseline))
+            self._loaded = baseline_file.read(baseline)
         self._learned = PerRuntime(functools.partial(_baselines_from, self._loaded))
 
     def verify(
@@ -109,6 +122,10 @@ class ResponseVerifier(ResultCheck, Portable):
                 detail=redact_line(cause.detail),
             )
             call.refuse(error)
+        elif result.is_suspect:
+            emit("response_suspect", call, logging.INFO, reason=result.reason)
+            if not call.tool.observing:
+                caution_model(call, f"Caution: {result.reason}. Check this before you rely on it.")
         return value
 
     def export_baseline(self) -> dict[str, Any]:
@@ -144,7 +161,7 @@ class ResponseVerifier(ResultCheck, Portable):
         if not self._contract.is_empty:
             findings += self._contract.check_latency(elapsed_ms)
         odd_latency = None if elapsed_ms is None else baseline.odd_latency(elapsed_ms)
-        result = summarize(findings, odd_latency, self._threshold)
+        result = summarize(findings, odd_latency, self._threshold, self._rejects_suspect)
         if learn and elapsed_ms is not None and not result.is_anomalous:
             baseline.add_latency(elapsed_ms)
         return result, findings
@@ -155,22 +172,31 @@ class ResponseVerifier(ResultCheck, Portable):
         contract = self._contract
         is_piece = call is not None and call.tool.is_stream
         body = reading.body_of(response, contract.reads_body)
-        kind, value = reading.decode(body, contract.has_fields, is_piece)
+        is_quoted = isinstance(response, str) and (baseline.returns_output() or _quotes(name))
+        try:
+            kind, value = reading.decode(body, contract.has_fields, is_piece)
+        except reading.BrokenResponse as broken:  # The first lines of a file of JSON, perhaps.
+            broken.finding.is_sure = not is_quoted or contract.reads_body
+            raise
         envelope = error = None
         if kind is OBJECT:
-            if envelope := error_payloads.open_envelope(value):
-                error = error_payloads.find_payload_error(envelope)
+            envelope = error_payloads.open_envelope(value)
+            error = reported.find_in_object(value, envelope)
         elif kind is STRING:
-            error = find_text_error(value, baseline.returns_logs(), is_piece)
-        elif kind is LIST and len(value) == 1:
-            error = error_payloads.find_listed_error(value[0])
+            error = find_text_error(value, is_quoted, is_piece)
+        elif kind is LIST and value:
+            error = reported.find_in_list(value)
+        if error and is_quoted and (kind is not STRING or value.startswith("<")):
+            error.is_sure = False
         breaches = list(contract.check_body(body, value)) if contract.reads_body else []
         if breaches and not error:
             error = forms.find_complaint(forms.form_of(kind, value, envelope, {}), value, {})
         if error:
             # It breaks the contract by being an error, and "user not found" stays an answer.
-            error.confidence = 1.0 if breaches else error.confidence
-            return [error, *breaches]
+            if breaches:
+                error.confidence, error.is_sure = 1.0, True
+            if error.is_sure or (is_piece and kind is STRING):
+                return [error, *breaches]
         if breaches or value is UNREAD or (is_piece and kind is STRING):
             return breaches
         is_retry = call is not None and call.retry > 0
@@ -179,10 +205,14 @@ class ResponseVerifier(ResultCheck, Portable):
             value,
             envelope,
             self._threshold,
-            learn=learn,
+            learn=learn and not error,
             is_retry=is_retry,
             is_piece=is_piece,
+            is_quoted=is_quoted,
         )
+        if error:  # Where it is of the wrong type too, it is no quotation.
+            error.is_sure = any(f.is_sure and f.confidence >= self._threshold for f in findings)
+            return [error, *findings]
         if adopted:
             emit("response_change_adopted", call, logging.WARNING, tool=name, changes=adopted[:10])
         return findings
@@ -193,6 +223,12 @@ class ResponseVerifier(ResultCheck, Portable):
             if len(baselines) >= MAX_TOOLS and name not in baselines:
                 del baselines[min(baselines, key=lambda other: baselines[other].responses())]
             return baselines.setdefault(name, Baseline())
+
+
+@functools.lru_cache(maxsize=MAX_TOOLS)
+def _quotes(tool_name: str) -> bool:
+    """Whether its name shows, before its results can, that it runs commands or reads files."""
+    return _NAMES_A_QUOTING_TOOL(str(tool_name)) is not None
 
 
 def _baselines_from(loaded: dict[str, Any] | None) -> dict[str, Baseline]:

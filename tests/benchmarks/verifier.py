@@ -1,9 +1,10 @@
 """Score the response verifier on recorded traffic, and time it beside awesome-agentguard.
 
-    python -m tests.benchmarks.verifier DATA_FOLDER [--peer PEER_PYTHON] [--by-tool]
+    python -m tests.benchmarks.verifier DATA_FOLDER [--part PART] [--peer PEER_PYTHON] [--by-tool]
 
-DATA_FOLDER holds responses.jsonl.gz. The peer also imports as `agentguard`, so it runs in an
-interpreter of its own, which executes this same file.
+DATA_FOLDER holds responses.jsonl.gz and coding.jsonl.gz. PART is tuning, held-out or all; times
+are of all. The peer also imports as `agentguard`, so it runs in an interpreter
+of its own, which executes this same file.
 """
 
 import argparse
@@ -29,11 +30,12 @@ BAD_GATEWAY = (
 EACH = object()
 
 
-def read_corpus(folder):
+def read_corpus(folder, names=None):
     tools = defaultdict(lambda: {"normal": [], "error": []})
     with gzip.open(folder / "responses.jsonl.gz", "rt", encoding="utf-8") as lines:
         for row in map(json.loads, lines):
-            tools[row["tool"]][row["label"]].append(row["response"])
+            if names is None or row["tool"] in names:
+                tools[row["tool"]][row["label"]].append(row["response"])
     return tools
 
 
@@ -93,22 +95,43 @@ def faults(response, constant, rng):
 
 
 def score(normal, errors, seed=0):
-    """Return how many responses of each sort were flagged, and how many there were."""
+    """Return how many responses of each sort got each verdict."""
     from agentguard import ResponseVerifier
 
     verifier, rng = ResponseVerifier(), random.Random(seed)
     constant = constant_fields(normal)
-    flagged, total = Counter(), Counter()
+    verdicts = Counter()
     for position, response in enumerate(normal):
         if position < WARM_UP:
             verifier.verify(response)
             continue
         probes = [("real error", error) for error in errors]
         probes += [("502 page", BAD_GATEWAY), ("empty body", ""), *faults(response, constant, rng)]
-        for sort, probe in [*probes, ("false alarm", response)]:
-            total[sort] += 1
-            flagged[sort] += verifier.verify(probe, learn=sort == "false alarm").is_anomalous
-    return flagged, total
+        for sort, probe in [*probes, ("good response", response)]:
+            verdicts[sort, verdict_of(verifier.verify(probe, learn=sort == "good response"))] += 1
+    return verdicts
+
+
+def score_coding(runs, named):
+    """Show a fresh verifier each successful run's results, with or without its tools' names."""
+    from agentguard import ResponseVerifier
+
+    verdicts = Counter()
+    for run in runs:
+        verifier = ResponseVerifier()
+        for call in run["calls"] if run["success"] else ():
+            result = verifier.verify(call["result"], tool_name=call["tool"] if named else "")
+            sort = (
+                f"{'failed' if call['error'] else 'good'} call, {'named' if named else 'unnamed'}"
+            )
+            verdicts[sort, verdict_of(result)] += 1
+    return verdicts
+
+
+def verdict_of(result):
+    if result.is_anomalous:
+        return "rejected"
+    return "suspect" if getattr(result, "is_suspect", False) else "passed"
 
 
 def our_checker():
@@ -161,17 +184,23 @@ def time_large():
         print(f"10 MB {name:18} first call {min(first):.2f} ms, later {min(later):.2f} ms")
 
 
-def report_scores(tools, by_tool):
-    flagged, total = Counter(), Counter()
-    for tool, rows in tools.items():
-        hits, count = score(rows["normal"], rows["error"])
-        flagged.update(hits)
-        total.update(count)
+def report_scores(folder, part, by_tool):
+    from tests.benchmarks.parts import read_part
+
+    names = {row["tool"] for row in read_part(folder, "responses", part)}
+    verdicts = Counter()
+    for tool, rows in read_corpus(folder, names).items():
+        verdicts += (own := score(rows["normal"], rows["error"]))
         if by_tool:
-            wrong = {s: hits[s] if s == "false alarm" else count[s] - hits[s] for s in count}
-            print(f"{tool:34} wrong: { ({s: n for s, n in wrong.items() if n}) }")
-    for sort in sorted(total):
-        print(f"{sort:26} {flagged[sort] / total[sort]:7.2%}  ({flagged[sort]} of {total[sort]})")
+            print(tool, dict(own))
+    runs = read_part(folder, "coding", part)
+    verdicts += score_coding(runs, named=True) + score_coding(runs, named=False)
+    print(f"{len(names)} API tools, {sum(run['success'] for run in runs)} coding runs")
+    for sort in sorted({sort for sort, _ in verdicts}):
+        counts = {name: verdicts[sort, name] for name in ("rejected", "suspect", "passed")}
+        total = sum(counts.values())
+        shares = (f"{count} {name} ({count / total:.2%})" for name, count in counts.items())
+        print(f"{sort:24} of {total}: {', '.join(shares)}")
 
 
 def report_times(tools, folder, peer):
@@ -193,16 +222,19 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--peer", type=Path, help="a Python that has awesome-agentguard installed")
-    parser.add_argument("--by-tool", action="store_true", help="list each tool's mistakes")
+    parser.add_argument("--part", choices=("tuning", "held-out", "all"), default="held-out")
+    parser.add_argument("--by-tool", action="store_true", help="list each tool's verdicts")
+    parser.add_argument("--no-times", action="store_true", help="only score")
     parser.add_argument("--as-peer", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     tools = read_corpus(options.folder)
     if options.as_peer:
         json.dump(time_corpus(tools, peer_checker()), sys.stdout)
         return
-    report_scores(tools, options.by_tool)
-    report_times(tools, options.folder, options.peer)
-    time_large()
+    report_scores(options.folder, options.part, options.by_tool)
+    if not options.no_times:
+        report_times(tools, options.folder, options.peer)
+        time_large()
 
 
 if __name__ == "__main__":

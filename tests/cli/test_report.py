@@ -77,3 +77,16 @@ def test_the_page_stays_small_whatever_was_recorded(cli, clock):
             for tool in tools[number % 2 :: 2]:
                 attempt(tool)
     assert Page(cli).size < 2_000_000
+
+
+def test_shows_suspect_results_as_do_stats_and_show(cli):
+    shell = guard(lambda code: {"exit_code": code}, name="shell", verify_response=True)
+    configure(record="t.db")
+    with session("chat"):
+        shell(0), shell(1), shell(2)
+    section = Page(cli).text.partition("Suspect results")[2].partition("Stopped by")[0]
+    assert "shell 2 " in section
+    assert "the command failed, by its `exit_code`" in section
+    assert cli("stats", "t.db", "--json").data[0]["suspect"] == 2
+    steps = cli("show", "t.db", "chat", "--json").data
+    assert [event["name"] for step in steps for event in step["events"]] == ["response_suspect"] * 2

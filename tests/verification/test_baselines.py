@@ -75,3 +75,62 @@ def test_a_damaged_file_is_refused_with_the_cause(saved, old, new, cause):
 def test_a_missing_file_is_refused(tmp_path):
     with pytest.raises(ConfigurationError, match="absent"):
         ResponseVerifier(baseline=tmp_path / "absent.json")
+
+
+def edited(change, count=30):
+    data = trained(count=count).export_baseline()
+    change(data["tools"][""], data["tools"][""]["forms"]["object"])
+    return data
+
+
+@pytest.mark.parametrize("count", [1, 10])
+@pytest.mark.parametrize("learn", [True, False])
+def test_a_small_baseline_is_still_a_contract(count, learn):
+    verifier = ResponseVerifier(baseline=trained(count=count).export_baseline(), learn=learn)
+    assert all(flags(verifier, [an_order(without="id"), an_order(total=None), [1], None, {}, ""]))
+
+
+@pytest.mark.parametrize(
+    ("change", "probe", "is_rejected"),
+    [
+        (lambda tool, root: tool["accepted"].append("list"), [1], False),
+        (lambda tool, root: tool["accepted"].append("null"), None, False),
+        (lambda tool, root: tool["accepted"].append("empty body"), "", False),
+        (lambda tool, root: tool["accepted"].clear(), an_order(), True),
+        (lambda tool, root: root["fields"].update(tax={"types": ["number"]}), an_order(), True),
+        (
+            lambda tool, root: root["fields"].update(tax={"types": ["number"], "optional": True}),
+            an_order(tax="1"),
+            True,
+        ),
+        (lambda tool, root: root["fields"]["id"]["types"].append("null"), an_order(id=None), False),
+        (lambda tool, root: root["fields"].pop("id"), an_order(without="id"), False),
+    ],
+)
+def test_an_edit_does_what_it_says_and_outlasts_a_save(change, probe, is_rejected):
+    verifier = ResponseVerifier(baseline=edited(change), learn=False)
+    for loaded in (verifier, ResponseVerifier(baseline=verifier.export_baseline())):
+        result = loaded.verify(probe)
+        assert (result.is_anomalous, result.is_suspect) == (is_rejected, False)
+
+
+@pytest.mark.parametrize(
+    ("change", "on_the_line"),
+    [
+        (lambda tool, root: tool["accepted"].append("Object"), '"Object"'),
+        (lambda tool, root: tool["forms"].update(lsit={"types": ["list"]}), '"lsit"'),
+        (lambda tool, root: root["types"].append("null"), '"types"'),
+        (lambda tool, root: root["fields"]["id"].update(optinal=True), '"optinal"'),
+        (lambda tool, root: root["fields"]["id"].update(types=[]), '"types": []'),
+        (lambda tool, root: root["fields"]["customer"].update(types=["string"]), '"fields"'),
+        (lambda tool, root: root["fields"]["items"]["items"].update(optional=True), '"optional"'),
+        (lambda tool, root: root["fields"].update(twice={"types": ["null"]}), '"total"'),
+    ],
+)
+def test_an_edit_that_cannot_work_is_refused_with_its_line(saved, change, on_the_line):
+    text = json.dumps(edited(change), indent=2).replace('"twice"', '"total"')
+    saved.write_text(text)
+    with pytest.raises(ConfigurationError) as caught:
+        ResponseVerifier(baseline=saved)
+    line = int(str(caught.value).partition("(line ")[2].partition(",")[0])
+    assert on_the_line in text.splitlines()[line - 1]

@@ -44,7 +44,7 @@ def test_a_rejected_response_is_retried_only_when_that_is_safe(single, clock, id
 
 def test_retries_do_not_get_a_change_adopted(clock):
     script = Script(*(an_order(without="id", seed=n) for n in range(9)))
-    verifier = trained(tool_name="orders")
+    verifier = trained(tool_name="orders", reject_suspect=True)
     tool = guard(
         script.body,
         name="orders",

@@ -58,7 +58,7 @@ def test_healthy_traffic_raises_few_false_alarms(api):
     ],
 )
 def test_the_reason_names_the_path_and_the_fault(broken, reason):
-    result = trained().verify(broken)
+    result = trained(reject_suspect=True).verify(broken)
     assert result.is_anomalous
     assert (result.reason, result.signals) == (reason, (reason,))
 
@@ -85,13 +85,15 @@ def test_empty_lists_new_fields_and_far_ids_are_normal(fine):
     ],
 )
 def test_the_records_of_a_map_are_checked_and_its_keys_are_not_named(api, broken, path):
-    result = trained(api, 40).verify(broken)
+    result = trained(api, 40, reject_suspect=True).verify(broken)
     assert result.is_anomalous
     assert result.reason.startswith(path)
 
 
 def test_a_new_sort_of_record_need_not_look_like_the_others():
-    verifier = trained(lambda rng: {"type": "push", "commits": 2, "branch": "main"})
+    verifier = trained(
+        lambda rng: {"type": "push", "commits": 2, "branch": "main"}, reject_suspect=True
+    )
     assert flags(verifier, [{"type": "push", "commits": 2}, {"type": "star"}]) == [True, False]
 
 
@@ -129,7 +131,7 @@ def test_each_tool_has_its_own_baseline():
     ],
 )
 def test_a_lasting_change_is_adopted_with_one_event(changed, rejected, events):
-    verifier = trained(tool_name="orders")
+    verifier = trained(tool_name="orders", reject_suspect=True)
     seen = flags(verifier, map(changed, range(100, 140)), tool_name="orders")
     assert seen == [True] * rejected + [False] * (40 - rejected)
     assert [(e.name, e.tool_name) for e in events] == [("response_change_adopted", "orders")]
@@ -137,7 +139,7 @@ def test_a_lasting_change_is_adopted_with_one_event(changed, rejected, events):
 
 
 def test_glitches_far_apart_are_never_adopted():
-    verifier = trained()
+    verifier = trained(reject_suspect=True)
     for seed in range(5):
         assert verifier.verify(an_order(without="total", seed=seed)).is_anomalous
         flags(verifier, responses(count=1010))
@@ -159,7 +161,7 @@ def test_an_outage_is_never_adopted(outage):
 @pytest.mark.parametrize("outage", OUTAGES, ids=str)
 @pytest.mark.parametrize("before", [0, 3])
 def test_an_outage_during_warm_up_does_not_poison_the_baseline(outage, before):
-    verifier = trained(count=before)
+    verifier = trained(count=before, reject_suspect=True)
     flags(verifier, [outage] * 25)
     assert not any(flags(verifier, responses(seed=1)))
     probes = [outage, an_order(without="total"), an_order(without="status")]
@@ -179,14 +181,14 @@ def test_a_lone_error_line_is_data_for_a_tool_that_returns_logs():
 
 
 def test_an_apology_from_a_tool_of_plain_text_is_rejected_until_it_proves_ordinary():
-    verifier = trained(lambda rng: traffic.words(rng, 5))
+    verifier = trained(lambda rng: traffic.words(rng, 5), reject_suspect=True)
     apology = "We could not book that seat"
     assert all(flags(verifier, [apology] * 20))
     assert flags(verifier, ["a b c", apology] * 3)[1::2] == [True, False, False]
 
 
 def test_learn_false_changes_nothing():
-    verifier = trained()
+    verifier = trained(reject_suspect=True)
     before = verifier.export_baseline()
     assert all(flags(verifier, [an_order(without="id", seed=n) for n in range(9)], learn=False))
     flags(verifier, responses(), learn=False, elapsed_ms=3, tool_name="other")

@@ -95,3 +95,11 @@ def an_order(without=None, seed=99, **fields):
 
 def flags(verifier, stream, **options):
     return [verifier.verify(response, **options).is_anomalous for response in stream]
+
+
+def verdicts(verifier, stream, **options):
+    results = [verifier.verify(response, **options) for response in stream]
+    assert not any(result.is_anomalous and result.is_suspect for result in results)
+    return [
+        "rejected" if r.is_anomalous else "suspect" if r.is_suspect else "fine" for r in results
+    ]

@@ -10,7 +10,7 @@ MEMORY = 1000
 MAX_CHANGES = 4000
 
 
-class Sightings:
+class Recurrences:
     """The changes seen lately in one tool. `clock` counts its responses."""
 
     __slots__ = ("_seen", "clock")
@@ -20,13 +20,13 @@ class Sightings:
         self._seen: dict[Hashable, tuple[float, int, int]] = {}
 
     def count(self, change: Hashable, content: int) -> float:
-        """Count a sighting. The same response twice in a row may be one fault, and counts half."""
+        """Count it. The same response twice in a row may be one fault, and counts half."""
         total, last, last_content = self._recall(change)
         is_repeat = total and content == last_content and self.clock - last <= 1
         return self._store(change, total + (0.5 if is_repeat else 1), content)
 
     def count_episode(self, change: Hashable) -> float:
-        """Count a sighting, unless it only continues the previous response's."""
+        """Count an occurrence, unless it only continues the previous response's."""
         total, last, _ = self._recall(change)
         return self._store(change, total + (not total or self.clock - last > 1), 0)
 
