@@ -66,23 +66,31 @@ class LoopDetectedError(AgentGuardError):
     """The session keeps making calls that bring nothing new.
 
     Attributes:
-        repeats: How often the cycle has run, or how many calls have failed in a row.
+        repeats: How often the call has been made, or how many calls have failed in a row.
         cycle: The names of the tools involved, in order.
+        advice: What the model can do instead. Only `feedback` shows it.
     """
 
     code = "loop_detected"
     _figures = ("repeats", "cycle")
 
     def __init__(
-        self, message: str, *, tool_name: str = "", repeats: int, cycle: Sequence[str] = ()
+        self,
+        message: str,
+        *,
+        tool_name: str = "",
+        repeats: int,
+        cycle: Sequence[str] = (),
+        advice: str = "",
     ) -> None:
         super().__init__(message, tool_name=tool_name)
         self.repeats = repeats
         self.cycle = list(cycle)
+        self.advice = advice
 
     @property
     def feedback(self) -> str:
         return (
             f"{self.message}. Do not repeat it: try a different approach, "
-            "or tell the user what you have found."
-        )
+            f"or tell the user what you have found. {self.advice}"
+        ).rstrip()

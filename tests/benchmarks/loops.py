@@ -1,20 +1,20 @@
 """Replays recorded agent runs through guarded tools, to score the default `LoopDetector`.
 
-    python -m tests.benchmarks.loops FOLDER
+    python -m tests.benchmarks.loops FOLDER [--part tuning|held-out|all]
 
-FOLDER holds runs.jsonl.gz. Each line is a run: `success`, `stop` ("ended", or the limit that a
-stuck run reached) and `calls`, each with `tool`, `arguments`, `result_sha` and `error`.
+FOLDER holds runs.jsonl.gz and coding.jsonl.gz. Each line is a run with `success` and `calls`, each
+with `tool`, `arguments`, `result` (cut), `result_sha` and `error`. A run of the first file has
+`stop` ("ended", or the limit that it reached), and one of the second has `stuck` and `recovered`.
 """
 
 import argparse
 import contextlib
 import functools
-import gzip
-import json
 import logging
 from pathlib import Path
 
 from agentguard import LoopDetectedError, LoopDetector, current_call, guard, session
+from tests.benchmarks.parts import PARTS, read_part
 
 
 class RecordedError(Exception):
@@ -24,21 +24,22 @@ class RecordedError(Exception):
 @functools.cache
 def tool_named(name):
     def replay(arguments):
-        recorded = current_call().deps[0]
-        if recorded["error"]:
-            raise RecordedError(recorded["result_sha"])
-        return recorded["result_sha"]
+        result, has_failed = current_call().deps[0]
+        if has_failed:
+            raise RecordedError(result)
+        return result
 
     return guard(replay, name=name or "unnamed")
 
 
-def is_stopped(run):
+def is_stopped(run, result_field):
     playing = [None]
     with session(deps=playing, loop_detector=LoopDetector()):
-        for playing[0] in run["calls"]:
+        for call in run["calls"]:
+            playing[0] = call[result_field], call["error"]
             try:
                 with contextlib.suppress(RecordedError):
-                    tool_named(playing[0]["tool"])(playing[0]["arguments"])
+                    tool_named(call["tool"])(call["arguments"])
             except LoopDetectedError:
                 return True
     return False
@@ -47,17 +48,19 @@ def is_stopped(run):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
+    parser.add_argument("--part", choices=PARTS, default="held-out")
+    options = parser.parse_args()
     logging.disable()
-    with gzip.open(parser.parse_args().folder / "runs.jsonl.gz") as lines:
-        runs = [json.loads(line) for line in lines]
-    for name, goal, chosen in (
-        ("successful", "at most 0.5%", [run for run in runs if run["success"]]),
-        ("stuck", "at least 88%", [run for run in runs if run["stop"] != "ended"]),
-    ):
-        stopped = sum(map(is_stopped, chosen))
-        print(
-            f"{name} runs stopped: {stopped} of {len(chosen)}, {stopped / len(chosen):.2%} ({goal})"
-        )
+    # Results of the first file are cut to their start, so only their hashes tell them apart.
+    for name, result_field in (("runs", "result_sha"), ("coding", "result")):
+        runs = read_part(options.folder, name, options.part)
+        stuck = [run for run in runs if run.get("stuck") or run.get("stop", "ended") != "ended"]
+        successful = [run for run in runs if run["success"] and not run.get("recovered")]
+        for sort, chosen in (("stuck", stuck), ("successful", successful)):
+            stopped = sum(is_stopped(run, result_field) for run in chosen)
+            print(
+                f"{name}, {sort}: {stopped} of {len(chosen)} stopped, {stopped / len(chosen):.2%}"
+            )
 
 
 if __name__ == "__main__":

@@ -39,8 +39,8 @@ def test_stops_a_repeat_that_brings_nothing_new_until_a_different_call(single, w
     assert script.runs == [1, 1, 1, 2]
 
 
-@pytest.mark.parametrize(("length", "ran"), [(2, 6), (3, 9), (4, 12), (5, None)])
-def test_stops_cycles_of_up_to_four_calls_across_tools(watched, length, ran):
+@pytest.mark.parametrize(("length", "ran"), [(2, 6), (3, 8), (4, 9), (5, 10), (40, 45), (200, 205)])
+def test_stops_cycles_of_any_length_across_tools(watched, length, ran):
     tools = [(guard(lambda: "same", name=f"t{n}"),) for n in range(length)]
     assert ran_until_stopped(tools * 6) == ran
 
