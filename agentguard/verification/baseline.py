@@ -12,7 +12,7 @@ from agentguard.verification.forms import EMPTY_BODY, LIKE_AN_OUTAGE, LOG, TEXT
 from agentguard.verification.recurrences import Recurrences, digest
 from agentguard.verification.scale import Scale
 from agentguard.verification.shape import MAX_PATHS, Lesson, Shape
-from agentguard.verification.values import LIST, NULL, OBJECT, OTHER, Allowance
+from agentguard.verification.values import LIST, NULL, OBJECT, OTHER, STRING, Allowance
 
 ADOPT_AT = 3
 """The occurrence at which an absence becomes normal. Any other change takes one more."""
@@ -78,6 +78,12 @@ class Baseline:
         known = self.shapes
         form = forms.form_of(kind, value, envelope, known)
         shape = known.get(form)
+        if kind is STRING and shape and form in self.accepted:  # Text has no parts to compare.
+            if learn:
+                with LOCK:
+                    self.recurrences.clock += 1
+                    shape.seen += 1
+            return [], []
         changes: list[Change] = []
         is_familiar = False
         if shape:

@@ -114,7 +114,8 @@ class Comparison(Allowance):
             self._compare_keys(shape, record)
             return
         fields = shape.fields
-        for key in VARIANT_KEYS & shape.required:
+        required = shape.required
+        for key in () if VARIANT_KEYS.isdisjoint(required) else VARIANT_KEYS & required:
             label = fields.get(key)
             if label and label.variants and label.is_new_variant(record.get(key)):
                 # Another sort of record owes nothing to the sorts seen so far.
@@ -139,11 +140,15 @@ class Comparison(Allowance):
                 or (cls is int and child.scale.low <= value <= child.scale.high)
             ):
                 visit(child)
+            elif cls is dict and depth and self.left > 0 and OBJECT in child.kinds:
+                visit(child)
+                self._compare_object(child, value, depth - 1)
             elif value is not None or NULL not in child.kinds:
                 self._compare(child, value, depth)
         if entries:
             self._compare_all(shape.entries, entries, depth)
-        self._compare_keys(shape, record)
+        if not record.keys() >= required:
+            self._compare_keys(shape, record)
 
     def _compare_keys(self, shape: Shape, record: Mapping[Any, Any]) -> None:
         required = shape.required

@@ -73,7 +73,7 @@ _STAMP = r"\d{4}[-/]\d\d[-/]\d\d[T ]\d\d:|(?:[A-Z][a-z]{2} +\d+ )?\d\d:\d\d:\d\d
 _STARTS_AS_LOG = re.compile(rf"\[?(?:{_STAMP}|{_LEVEL}(?!: |$))|(?!ERROR|FATAL){_LEVEL}").match
 _HAS_LOG_LINE = re.compile(rf"\n\[?(?:{_STAMP}|{_LEVEL})").search
 _HAS_OUTPUT = re.compile(
-    r"^(?:[\w./-]*\w\.[a-z]{1,4}(?::\d+|$)|\.?/[\w.-]+/|[-dl][-r][-w][-xs]\S{6} |diff --git "
+    r"\n(?:[\w./-]{1,200}\.[a-z]{1,4}(?::\d+|$)|\.?/[\w.-]+/|[-dl][-r][-w][-xs]\S{6} |diff --git "
     r"| *\d+(?:\t|:[ \t]{2})|\s*(?:def|class|function|func|fn) \w+ ?[(:{<]|(?:from \S+ )?import \w"
     r"|#include|#!/|[ \t]{2,}(?:return\b|[\w.]+ = |[\w.]+\(.*[,;)]$)|={5,} \w)",
     re.M,
@@ -143,7 +143,8 @@ def is_log(text: str) -> bool:
 
 def is_output(text: str) -> bool:
     """Whether a text looks like a log, source code, a search's hits or a listing of files."""
-    return is_log(text) or ("\n" in text[:SHORT] and _HAS_OUTPUT(text, 0, SHORT) is not None)
+    head = text[:SHORT]
+    return ("\n" in head and _HAS_OUTPUT(f"\n{head}") is not None) or is_log(text)
 
 
 def headlines(page: str) -> list[str]:
@@ -173,7 +174,7 @@ def find_text_error(text: str, returns_output: bool, is_piece: bool) -> Finding 
     if "xit" in text[-30:] and (exit_code := _ENDS_WITH_EXIT_CODE(text[-80:])):
         return None if exit_code[1] == "0" else failed_command("its exit code")
     if not is_error_message(text):
-        if not _IS_DIAGNOSTIC(text, 0, SHORT) or len(text) > SHORT or is_piece:
+        if len(text) > SHORT or is_piece or not _IS_DIAGNOSTIC(text):
             return None
         return failed_command("its words")
     if is_log(text) or (is_piece and text.count(" ", 0, SHORT) < 2) or _TESTS_PASSED(text[-SHORT:]):

@@ -64,7 +64,7 @@ def _form_of_object(record: Mapping[Any, Any], is_notice: bool, known: Mapping[s
         if is_notice:
             if shape.required.issuperset(record):
                 return form
-        elif any(key in record for key in shape.required) or not shape.has_fixed_keys():
+        elif not record.keys().isdisjoint(shape.required) or not shape.has_fixed_keys():
             return form
     if is_notice:
         return NOTICE

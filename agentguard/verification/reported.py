@@ -22,11 +22,14 @@ _EXIT_CODES_BESIDE_OUTPUT = frozenset({"exit", "returncode", "return_code", "ret
 _OUTPUTS = frozenset({"stdout", "stderr", "output"})
 _FLAGS = _ERROR_FLAGS | _EXIT_CODES | _EXIT_CODES_BESIDE_OUTPUT
 _WRAPPERS = frozenset({"data", "result", "results", "response", "body", "payload", "output"})
+_TELLING = _FLAGS | _WRAPPERS | {"content"}
 _MAX_WRAPPER_KEYS = 5
 
 
 def find_in_object(record: Mapping[Any, Any], envelope: Envelope | None) -> Finding | None:
     error = find_payload_error(envelope) if envelope else None
+    if len(record) != 1 and record.keys().isdisjoint(_TELLING):
+        return error
     if has_flag(record):
         return _believe_flag(record, error)
     if error or len(record) > _MAX_WRAPPER_KEYS:
