@@ -115,9 +115,9 @@ def _layers(tool: Tool) -> Iterator[Any]:
     ask = approval.hold if (approval := get("approval")) and approval.on_breach else None
     trusting = get("trusted_result") and permissions.TrustResults()
 
+    yield LoopGuard()  # Outside validation, so that it sees invalid calls too.
     yield tool.validation
     yield get("custom_validators") and CustomValidators(tool.options["custom_validators"])
-    yield LoopGuard()
     yield from (layer for layer in own if layer not in per_attempt)
     yield get("allow") and permissions.Permissions(tool, ask)
     yield not tool.is_stream and get("redact")

@@ -32,6 +32,7 @@ from agentguard.errors import (
 )
 from agentguard.failures import feedback_for, signal_in
 from agentguard.guard import ensure_guarded
+from agentguard.layers.loop_detection import as_loop_if_repeated
 from agentguard.policy import Options, Policy
 from agentguard.sessions import current_session
 
@@ -216,7 +217,7 @@ class Toolbox:
         if entry is None:
             unknown = self._unknown(name)
             emit("unknown_tool", None, logging.WARNING, tool=unknown.tool_name, code=unknown.code)
-            return _refused(unknown, call_id)
+            return _refused(as_loop_if_repeated(unknown), call_id)
         name = entry.tool.name
         try:
             if cut_off:
@@ -225,7 +226,7 @@ class Toolbox:
             args = entry.bind(kwargs)
         except ValidationError as error:
             report_bad_arguments(error)
-            return _refused(error, call_id)
+            return _refused(as_loop_if_repeated(error), call_id)
 
         async def run() -> Observation:
             try:

@@ -140,7 +140,7 @@ def unmatched():
 def loop_detection(rounds, repeating):
     """Return what watching adds to a call with a small result, in microseconds."""
     numbers = iter(range(ENOUGH))
-    tool = guard(lambda order: {"id": next(numbers), "status": "shipped"})
+    tool = guard(lambda order: {"count": next(numbers), "status": "shipped"})
     timer = time_sync(lambda: tool("A-1" if repeating else next(numbers)), 1000, ())
     rivals = (in_session(timer, loop_detector=detector) for detector in (LoopDetector(), False))
     watched, unwatched = best_of(rounds, *rivals)

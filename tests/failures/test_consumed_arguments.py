@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from agentguard import guard
+from agentguard import Retry, guard
 from tests.support.kinds import attempt
 
 
