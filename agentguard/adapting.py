@@ -1,19 +1,37 @@
-"""What an integration needs when its framework decides things before it calls the tool."""
+"""The steps of the dispatch, for an integration whose framework calls the tool itself."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from agentguard.agent.reading import read_arguments
+from agentguard.agent.dispatch import with_cautions
+from agentguard.agent.reading import read_arguments, read_named
+from agentguard.agent.rendering import written
+from agentguard.agent.replies import content_blocks
 from agentguard.arguments import ValidateBySchema
+from agentguard.arguments.intent import report
+from agentguard.arguments.names import Naming, tool_meant
+from agentguard.arguments.repair import Repairs
 from agentguard.core.call import new_call
 from agentguard.core.lost_sessions import LIMITS_COST, LIMITS_MODEL_CALLS, check_session
 from agentguard.core.reports import report_bad_arguments
 from agentguard.core.runtime import RUNTIME
 from agentguard.core.session import Session
 from agentguard.errors import ValidationError
+from agentguard.failures.advice import error_lines
 from agentguard.guard import tool_of
 from agentguard.sessions import current_session
+
+__all__ = [
+    "approval_check",
+    "argument_checker",
+    "error_lines",
+    "model_session",
+    "read_arguments",
+    "repaired_name",
+    "result_content",
+    "with_cautions",
+]
 
 
 def argument_checker(name: str, schema: Mapping[str, Any]) -> Callable[[Any], dict[str, Any]]:
@@ -23,15 +41,34 @@ def argument_checker(name: str, schema: Mapping[str, Any]) -> Callable[[Any], di
     `ValidationError`, which counts as a refused call of the tool.
     """
     validation = ValidateBySchema(name, schema)
+    naming = Naming.of_schema(name, schema)
 
     def check(sent: Any) -> dict[str, Any]:
+        repairs: Repairs = []
         try:
-            return validation.check(read_arguments(name, sent))
+            arguments = validation.check(read_named(name, sent, naming), repairs)
         except ValidationError as error:
             report_bad_arguments(error)
             raise
+        report(name, None, repairs)
+        return arguments
 
     return check
+
+
+def repaired_name(name: str, known: Collection[str]) -> str:
+    """Return the tool that a model means by `name`, or else `name`."""
+    meant = tool_meant(name, known) or name
+    if meant != name:
+        report(meant, None, [("tool_name", ())])
+    return meant
+
+
+def result_content(value: Any, cautions: Sequence[str] = ()) -> str | list[dict[str, Any]]:
+    """Return a result as a model should read it: text, or Anthropic's blocks if it has images."""
+    text, attachments = written(value)
+    text = with_cautions(text, cautions)
+    return content_blocks(text, attachments) if attachments else text
 
 
 def model_session() -> Session | None:

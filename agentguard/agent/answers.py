@@ -58,12 +58,26 @@ class Answers:
             is_async = caller_is_async or kind_of(check).is_async
             work = functools.partial(_validate, check, output, retry, is_async)
             try:
-                await perform(work, is_async=is_async, caller_is_async=caller_is_async)
+                changed = await perform(work, is_async=is_async, caller_is_async=caller_is_async)
             except ValidationError as error:
                 if error.tool_name != _NAME:  # From a tool that the validator called.
                     raise
                 raise ModelRetry(error.message) from error
+            if changed is not output:
+                output = self._of_the_right_type(changed)
         return output
+
+    def _of_the_right_type(self, changed: Any) -> Any:
+        if self._check is None:
+            is_wrong: Any = not isinstance(changed, str)
+        else:
+            changed, is_wrong = self._check.check("", changed, mend=False)
+        if is_wrong:
+            raise ConfigurationError(
+                f"an output validator returned {type(changed).__name__}, which is no output_type; "
+                "return an answer, None, True, False or a ValidationResult, or raise ModelRetry"
+            )
+        return changed
 
     def _read(self, text: str) -> Any:
         if self._check is None:
@@ -99,12 +113,15 @@ def _spelt_schema(output_type: Any) -> str:
         ) from error
 
 
-async def _validate(check: Callable[..., Any], output: Any, retry: int, is_async: bool) -> None:
-    """An answer's validators get a `ToolCall`, as a tool's do. Each answer is an attempt of it."""
+async def _validate(check: Callable[..., Any], output: Any, retry: int, is_async: bool) -> Any:
+    """Return the answer as the validator leaves it.
+
+    It gets a `ToolCall`, as a tool's validator does. Each answer is an attempt of that call.
+    """
     call = new_call(_answering(is_async), (), {})
     for _ in range(retry + 1):
         contextvars.copy_context().run(open_attempt, call)
-    await run_validator(call, "output", check, call, output)
+    return await run_validator(call, "output", check, call, output, may_change=True)
 
 
 @functools.cache

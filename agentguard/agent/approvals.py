@@ -28,7 +28,7 @@ class Progress:
 
 
 class PendingApprovals(ApprovalRequired):
-    """Some of a reply's calls need approval. The others have finished.
+    """Some of a reply's calls need approval. Those before the first have finished; the rest wait.
 
     `approval_id`, `arguments` and `tool_name` are those of the first pending call.
 

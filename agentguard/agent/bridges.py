@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import contextvars
 import functools
+import queue
 import threading
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
@@ -11,12 +12,18 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from agentguard._support.locking import LOCK, after_fork
 from agentguard.core.sync import run_sync
+from agentguard.core.threads import IDLE_SECONDS
 from agentguard.core.waiting import event_loop
 
 _Result = TypeVar("_Result")
 Work = Callable[[], Awaitable[_Result]]
 
 MAX_AT_ONCE = 64
+
+_idle: list["queue.SimpleQueue[_Job]"] = []
+"""The inbox of each thread that waits for work."""
+_Job = tuple[Callable[[], Any], Callable[[Any], object]]
+after_fork(_idle.clear)
 
 
 class Ending(NamedTuple, Generic[_Result]):
@@ -38,8 +45,18 @@ async def perform(work: Work[_Result], *, is_async: bool, caller_is_async: bool)
     if is_async:
         return _on_background_loop(work)
     loop = event_loop("Toolbox")
-    in_thread = _in_thread(lambda: run_sync(_ending_of(work)))
-    return (await asyncio.wrap_future(in_thread, loop=loop)).result()
+    ended: asyncio.Future[Ending[_Result]] = loop.create_future()
+
+    def settle(ending: Ending[_Result]) -> None:
+        if not ended.cancelled():
+            ended.set_result(ending)
+
+    def hand_over(ending: Ending[_Result]) -> None:
+        with contextlib.suppress(RuntimeError):  # The caller has left, and its loop is closed.
+            loop.call_soon_threadsafe(settle, ending)
+
+    _in_thread(lambda: Ending() if ended.cancelled() else run_sync(_ending_of(work)), hand_over)
+    return (await ended).result()
 
 
 async def side_by_side(works: Sequence[Work[_Result]]) -> list[Ending[_Result]]:
@@ -63,17 +80,32 @@ async def _ending_of(work: Work[_Result]) -> Ending[_Result]:
         return Ending(error=error)
 
 
-def _in_thread(function: Callable[[], _Result]) -> Future[_Result]:
-    """A thread for each call: in a pool, healthy calls would queue behind hung ones."""
-    future: Future[_Result] = Future()
-    context = contextvars.copy_context()
+def _in_thread(function: Callable[[], Any], deliver: Callable[[Any], object]) -> None:
+    """Use an idle thread or a new one. In a fixed pool, calls would queue behind hung ones."""
+    try:
+        inbox = _idle.pop()
+    except IndexError:
+        inbox = queue.SimpleQueue()
+        threading.Thread(target=_serve, args=(inbox,), name="agentguard-call", daemon=True).start()
+    inbox.put((functools.partial(contextvars.copy_context().run, function), deliver))
 
-    def run() -> None:
-        if future.set_running_or_notify_cancel():
-            future.set_result(context.run(function))
 
-    threading.Thread(target=run, name="agentguard-call", daemon=True).start()
-    return future
+def _serve(inbox: "queue.SimpleQueue[_Job]") -> None:
+    while True:
+        try:
+            function, deliver = inbox.get(timeout=IDLE_SECONDS)
+        except queue.Empty:
+            with contextlib.suppress(ValueError):  # A caller has just taken us.
+                _idle.remove(inbox)
+                return
+            continue
+        try:
+            ending = function()
+        except BaseException as error:
+            ending = Ending(error=error)
+        _idle.append(inbox)  # First, so that the caller's next call finds this thread.
+        deliver(ending)
+        del function, deliver, ending
 
 
 def _on_background_loop(work: Work[_Result]) -> _Result:
@@ -81,7 +113,9 @@ def _on_background_loop(work: Work[_Result]) -> _Result:
         loop, thread = _background_loop()
     future: Future[Ending[Any]]
     if thread is threading.current_thread():  # An async tool has made a sync call of its own.
-        future = _in_thread(lambda: asyncio.run(_ending_of(work)))
+        future = Future()
+        future.set_running_or_notify_cancel()
+        _in_thread(lambda: asyncio.run(_ending_of(work)), future.set_result)
     else:
         future = asyncio.run_coroutine_threadsafe(_ending_of(work), loop)
     try:

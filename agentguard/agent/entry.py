@@ -8,15 +8,25 @@ from inspect import Parameter
 from typing import Any
 
 from agentguard.agent import schemas
+from agentguard.agent.reading import read_named
+from agentguard.arguments.hints import hint_check
+from agentguard.arguments.names import Naming
 from agentguard.arguments.problems import missing, unexpected, validation_error
+from agentguard.arguments.shapes import Shape
+from agentguard.core.call import ToolCall, new_call
+from agentguard.core.origin import called_by_model
 from agentguard.core.sync import CarriedStopIteration
-from agentguard.errors import ConfigurationError
+from agentguard.errors import AgentGuardError, ApprovalRequired, ConfigurationError
 from agentguard.guard import tool_of
 
 MAX_ITEMS = 10_000
 """How many items of a stream are collected."""
 
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+
+
+class _Held(BaseException):
+    """Stops a call that has its approval, but not its turn. The approval is then given back."""
 
 
 class Entry:
@@ -40,6 +50,9 @@ class Entry:
         self._unfilled = [p.name for p in named if p.name in self._hidden and p.default is p.empty]
         is_validated = tool.validation is not None
         self._guard_checks_names = is_validated and self._schema is None and not self._by_position
+        self._naming = self._naming_of_parameters()
+        approval = options.get("approval")
+        self.may_pause = approval is not None and approval.approver is None
 
     @functools.cached_property
     def definition(self) -> tuple[str, dict[str, Any]]:
@@ -57,8 +70,8 @@ class Entry:
         schema["additionalProperties"] = not parameters.has_fixed_names
         return self._description or description, schema
 
-    def bind(self, arguments: dict[str, Any]) -> list[Any]:
-        """Take the positional arguments out of `arguments`, and return them.
+    def bind(self, sent: Any) -> tuple[list[Any], dict[str, Any]]:
+        """Return what the model sent as the arguments to call the function with.
 
         Raises:
             ValidationError: A name is not the model's to send, or the function cannot be called so.
@@ -68,11 +81,32 @@ class Entry:
                 f"a Toolbox cannot fill parameter '{self._unfilled[0]}' of '{self.tool.name}'; "
                 "bind it with functools.partial, or read current_call().deps instead"
             )
+        arguments = read_named(self.tool.name, sent, self._naming)
         # The guard reports wrong names together with wrong values, but knows nothing of hiding.
         may_touch_hidden = self._hidden and not arguments.keys() <= self._shown.keys()
         if may_touch_hidden or not self._guard_checks_names:
             self._check_names(arguments)
-        return [arguments.pop(p.name, p.default) for p in self._by_position]
+        return [arguments.pop(p.name, p.default) for p in self._by_position], arguments
+
+    async def ask_for_approval(self, sent: Any, call_id: str | None) -> ApprovalRequired | None:
+        """Return the request for approval that this call would raise. The tool does not run."""
+
+        async def hold(call: ToolCall) -> None:
+            raise _Held
+
+        receiver = (self.function.__self__,) if inspect.ismethod(self.function) else ()
+        try:
+            args, kwargs = self.bind(sent)
+            with called_by_model(call_id):
+                call = new_call(self.tool, (*receiver, *args), kwargs)
+                if self.tool.validation:
+                    self.tool.validation.examine(call)
+                await self.tool.options["approval"].wrap(hold, self.tool)(call)
+        except ApprovalRequired as request:
+            return request
+        except (_Held, AgentGuardError, ConfigurationError):
+            pass  # In its turn, the call meets the same error.
+        return None
 
     async def run(self, args: list[Any], kwargs: dict[str, Any]) -> tuple[Any, bool]:
         """Return the result, and whether it is the start of a stream that had more."""
@@ -89,6 +123,21 @@ class Entry:
         else:
             return value, False
         return items[:MAX_ITEMS], len(items) > MAX_ITEMS
+
+    def _naming_of_parameters(self) -> Naming:
+        parameters = self.tool.parameters
+        if self._schema is not None:
+            return Naming.of_schema(
+                self.tool.name, self._schema, self._shown, parameters.has_fixed_names, self._hidden
+            )
+
+        def shape_of(name: str) -> Shape:
+            check = hint_check(parameters.hints().get(name, Any))
+            return check.shape if check else Shape.of({})
+
+        required = [name for name, p in self._shown.items() if schemas.is_required(p)]
+        is_closed = parameters.has_fixed_names
+        return Naming(self.tool.name, self._shown, required, is_closed, shape_of, self._hidden)
 
     def _check_names(self, arguments: dict[str, Any]) -> None:
         is_closed = self.tool.parameters.has_fixed_names

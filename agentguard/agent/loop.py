@@ -2,18 +2,21 @@
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypedDict, TypeVar, Unpack, overload
 
 from agentguard._support.kinds import kind_of
-from agentguard.agent import transcript
+from agentguard.agent import ordering, transcript
 from agentguard.agent.answers import Answers
 from agentguard.agent.approvals import Progress
 from agentguard.agent.bridges import perform
 from agentguard.agent.metering import Model, metered, own_session
+from agentguard.agent.reasoning import without_reasoning
 from agentguard.agent.replies import ModelReply, ToolRequest
+from agentguard.agent.stray_calls import with_stray_calls
 from agentguard.agent.toolbox import Toolbox
 from agentguard.agent.transcript import Message
+from agentguard.arguments.intent import report
 from agentguard.core import settings
 from agentguard.core.call import ToolCall
 from agentguard.core.events import emit
@@ -97,14 +100,15 @@ def run_agent(model: Model, tools: Tools, prompt: str | None = None, **options: 
         max_retries_per_step: How often a turn is asked for again after an empty, unreadable or
             rejected reply. 1 by default.
         output_type: What pydantic reads the answer as. Text by default.
-        output_validators: `[check(call, output)]`, sync or async. `ModelRetry` rejects.
+        output_validators: `[check(call, output)]`, sync or async. `ModelRetry` rejects, and a
+            returned answer takes the place of the model's.
         instructions: The system prompt, in place of the default.
         deps: For tools and validators, which find it on `call.deps`.
         messages: An earlier conversation. Calls that it left unanswered run first.
         budget: Limits this run alone.
 
     Raises:
-        UnexpectedModelBehavior: A bound was reached without an answer.
+        UnexpectedModelBehavior: A bound was reached without an answer, or the provider refused.
         BudgetExceededError: The model call, or a tool call, did not fit a session's budget.
         PendingApprovals: Calls need approval. Resume with `messages=error.messages`.
     """
@@ -160,7 +164,9 @@ class _Run:
         self._is_async = is_async
         self._model = metered(model)
         self._model_is_async = kind_of(model).is_async
+        self._sees_attachments = hasattr(model, "model_request")
         self._box = tools if isinstance(tools, Toolbox) else Toolbox(tools or ())
+        self._dispatch = self._box._dispatch
         self._schemas = self._box.schemas("openai")
         self._max_steps = settings.count("max_steps", options.get("max_steps", 10))
         self._max_retries = settings.count(
@@ -182,22 +188,29 @@ class _Run:
             raise ConfigurationError("a run needs a prompt, or unfinished messages= to resume")
         for _ in range(self._max_steps):
             calls, output = await self._step()
-            if not calls:
+            if calls is None:
                 return output
             await self._call_tools(calls)
         raise self._giving_up("max_steps", self._max_steps, "the model gave no final answer")
 
-    async def _step(self) -> tuple[Sequence[ToolRequest], Any]:
-        """Return the calls that the model asks for, or else its answer."""
+    async def _step(self) -> tuple[Sequence[ToolRequest] | None, Any]:
+        """Return the calls to run before the model goes on, or else None and its answer."""
         for retry in range(self._max_retries + 1):
             reply = await self._ask()
+            if reply.stop == "refused":
+                emit("reply_refused", None, logging.WARNING, reason="refused", retry=retry)
+                raise UnexpectedModelBehavior(
+                    "the provider refused or filtered the model's reply, so none of it was used; "
+                    "change the request, or use another model",
+                    messages=self.messages,
+                )
             self.messages.append(transcript.assistant_message(reply))
-            if reply.tool_calls:
+            if reply.tool_calls or reply.stop == "paused":
                 return reply.tool_calls, None
             reason, feedback = _fault_of(reply)
             if not reason:
                 try:
-                    return (), await self._answers.accept(reply.text, retry, self._is_async)
+                    return None, await self._answers.accept(reply.text, retry, self._is_async)
                 except ModelRetry as rejection:
                     reason = "rejected"
                     feedback = f"Your answer was rejected: {rejection.message}\nAnswer again."
@@ -209,22 +222,43 @@ class _Run:
 
     async def _ask(self) -> ModelReply:
         messages = transcript.with_instruction(self.messages, self._answers.instruction)
+        if not self._sees_attachments:  # They would be counted, or sent, as text.
+            messages = [transcript.without_attachments(message) for message in messages]
         reply = await perform(
             lambda: self._model(messages, self._schemas),
             is_async=self._model_is_async,
             caller_is_async=self._is_async,
         )
-        return transcript.with_unique_ids(reply)
+        return transcript.with_unique_ids(self._chosen(reply), self.messages)
+
+    def _chosen(self, reply: ModelReply) -> ModelReply:
+        """Return what the model chose to do or say. The rest must not be there to be resumed."""
+        if reply.stop in ("refused", "failed"):
+            return ModelReply(stop=reply.stop)
+        if reply.tool_calls or "text" in reply.native:  # `text_model` has read its own.
+            return reply
+        reply = replace(reply, text=without_reasoning(reply.text))
+        if reply.cut_off or reply.problem or reply.stop != "end" or not self._schemas:
+            return reply
+        read = with_stray_calls(reply, self._dispatch.find)
+        for call in read.tool_calls:
+            if entry := self._dispatch.find(call.name):
+                report(entry.tool.name, None, [("call_in_text", ())])
+        return read
 
     async def _call_tools(self, calls: Sequence[ToolRequest]) -> None:
         progress = Progress(calls)
         try:
-            await self._box._finish(progress, self._is_async)
+            await ordering.finish(self._dispatch, progress, self._is_async)
         finally:
             self.messages += map(transcript.tool_message, progress.observations())
+            transcript.sort_results(self.messages)
         for seen in progress.observations():
             if isinstance(seen.error, BudgetExceededError) and seen.error.ends_the_run:
                 raise seen.error
+            if self._dispatch.is_out_of_retries(seen.tool_name):
+                limit, cause = self._dispatch.max_model_retries, f"'{seen.tool_name}' asked again"
+                raise self._giving_up("max_model_retries", limit, cause) from seen.error
 
     def _giving_up(self, bound: str, limit: int, cause: str) -> UnexpectedModelBehavior:
         emit("run_gave_up", None, logging.WARNING, bound=bound, limit=limit, cause=cause)
@@ -236,7 +270,9 @@ class _Run:
 
 def _fault_of(reply: ModelReply) -> tuple[str, str]:
     """Return what is wrong with a reply that calls no tool, and what to tell the model."""
-    if reply.cut_off:
+    if reply.stop == "failed":
+        return "unfinished", "Your reply broke off, and none of it was used. Reply again."
+    if reply.cut_off or reply.stop == "cut off":
         return "cut off", "Your reply was cut off at the length limit. Reply again, more briefly."
     if reply.problem:
         return "unreadable", reply.problem

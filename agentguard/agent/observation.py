@@ -5,6 +5,8 @@ from typing import Any
 
 from pydantic_core import to_json
 
+from agentguard.agent.media import Attachment
+
 
 @dataclass(frozen=True, slots=True)
 class Observation:
@@ -17,6 +19,7 @@ class Observation:
         error: The whole error, if the call failed.
         tool_name: The tool that was asked for.
         call_id: The model's id for the call, if it gave one.
+        attachments: The result's images and PDFs, each with `media_type` and base64 `data`.
     """
 
     ok: bool
@@ -25,6 +28,7 @@ class Observation:
     error: Exception | None = field(default=None, repr=False)
     tool_name: str = ""
     call_id: str | None = None
+    attachments: tuple[Attachment, ...] = field(default=(), repr=False)
 
 
 def render(value: Any) -> str:
@@ -41,11 +45,3 @@ def render(value: Any) -> str:
         return str(value)
     except Exception:
         return f"[a {type(value).__name__} that cannot be shown as text]"
-
-
-def fit(text: str, limit: int) -> str:
-    """Return at most `limit` characters that any API accepts, and say so if there were more."""
-    if len(text) > limit:
-        note = f"\n[truncated: cut from {len(text):,} characters; ask for less]"
-        text = text[: limit - len(note)] + note
-    return text if text.isascii() else text.encode(errors="replace").decode()

@@ -2,9 +2,9 @@
 
 import re
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from inspect import Parameter
-from typing import Annotated, Any, Literal, NotRequired, TypeAlias
+from typing import Annotated, Any, Literal, NotRequired, TypeAlias, get_args
 
 import pydantic
 import typing_extensions
@@ -12,11 +12,13 @@ from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import PydanticOmit
 
+from agentguard.agent import dialects
 from agentguard.arguments.hints import CONFIG, hint_check
 from agentguard.arguments.rewrites import digestible
 from agentguard.errors import ConfigurationError
 
-Form: TypeAlias = Literal["openai", "openai-responses", "anthropic", "mcp"]
+Form: TypeAlias = Literal["openai", "openai-responses", "anthropic", "gemini", "mcp"]
+FORMS = get_args(Form)
 
 
 def api_name(name: str) -> str:
@@ -24,26 +26,26 @@ def api_name(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64]
 
 
-def in_form(form: Form, name: str, description: str, schema: dict[str, Any]) -> dict[str, Any]:
+def in_form(
+    form: Form, name: str, description: str, schema: dict[str, Any], strict: bool = False
+) -> dict[str, Any]:
+    """Return a tool's definition. It is strict only if strict mode can describe the tool."""
     about = {"name": name, "description": description} if description else {"name": name}
-    return FORMS[form](about, schema)
-
-
-FORMS: dict[str, Callable[[dict[str, Any], dict[str, Any]], dict[str, Any]]] = {
-    "openai": lambda about, schema: {
-        "type": "function",
-        "function": {**about, "parameters": schema},
-    },
-    # This API is strict unless told otherwise, and strictness forbids optional parameters.
-    "openai-responses": lambda about, schema: {
-        "type": "function",
-        **about,
-        "parameters": schema,
-        "strict": False,
-    },
-    "anthropic": lambda about, schema: {**about, "input_schema": schema},
-    "mcp": lambda about, schema: {**about, "inputSchema": schema},
-}
+    if form == "mcp":
+        return {**about, "inputSchema": schema}
+    schema = dialects.portable(schema)
+    if form == "gemini":
+        about["name"] = name if re.match("[A-Za-z_]", name) else f"_{name}"[:64]
+        has_any = schema.get("properties")  # It refuses an object without them.
+        return {**about, "parameters": dialects.for_gemini(schema)} if has_any else about
+    closed = dialects.strict(schema, for_openai=form != "anthropic") if strict else None
+    flag = {"strict": True} if closed else {}
+    if form == "anthropic":
+        return {**about, "input_schema": closed or schema, **flag}
+    function = {**about, "parameters": closed or schema, **flag}
+    if form == "openai":
+        return {"type": "function", "function": function}
+    return {"type": "function", "strict": False, **function}  # It is strict unless told otherwise.
 
 
 def read_docstring(tool_name: str, docstring: str | None) -> tuple[str, dict[str, str]]:

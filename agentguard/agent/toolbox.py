@@ -1,42 +1,30 @@
 """A set of tools that answers whatever a model sends."""
 
 import copy
-import difflib
-import functools
-import logging
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar, Unpack
 
 from cachetools import LRUCache
 
 from agentguard._support.locking import LOCK
-from agentguard._support.redaction import printable
+from agentguard.agent import ordering
 from agentguard.agent.approvals import PendingApprovals, Progress
-from agentguard.agent.bridges import perform, side_by_side
-from agentguard.agent.entry import MAX_ITEMS, Entry
-from agentguard.agent.observation import Observation, fit, render
-from agentguard.agent.reading import CUT_OFF, read_arguments, unreadable
+from agentguard.agent.dispatch import Dispatch
+from agentguard.agent.entry import Entry
+from agentguard.agent.kept_results import KeptResults
+from agentguard.agent.observation import Observation
 from agentguard.agent.replies import ToolRequest, read_reply, result_messages
 from agentguard.agent.schemas import FORMS, Form, api_name, in_form
 from agentguard.core import settings
-from agentguard.core.events import emit
-from agentguard.core.origin import called_by_model
-from agentguard.core.reports import report_bad_arguments
-from agentguard.core.sync import original, run_sync
-from agentguard.errors import (
-    AgentGuardError,
-    ApprovalRequired,
-    ConfigurationError,
-    UnknownToolError,
-    ValidationError,
-)
-from agentguard.failures import feedback_for, signal_in
+from agentguard.core.sync import run_sync
+from agentguard.errors import ConfigurationError
 from agentguard.guard import ensure_guarded
 from agentguard.policy import Options, Policy
 from agentguard.sessions import current_session
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _REMEMBERED_APPROVALS = 1024
+_WHY_NOT = {"refused": "was refused by the provider", "failed": "was not finished"}
 
 
 class Toolbox:
@@ -49,6 +37,10 @@ class Toolbox:
         tools: Functions of any kind, guarded or plain.
         policy: Applies to every tool. A tool's own settings win.
         max_result_length: The most characters that the model reads of one result.
+        keep_results: Keep the whole of longer results for the session, and offer the model a
+            `read_result` tool that pages through them and searches them.
+        max_model_retries: How often in a row a tool may raise `ModelRetry`. Once more, and the
+            model is told to stop, and `run_agent` ends.
     """
 
     @settings.checked
@@ -58,18 +50,27 @@ class Toolbox:
         policy: Policy | None = None,
         *,
         max_result_length: int = 20_000,
+        keep_results: bool = False,
+        max_model_retries: int = 3,
     ) -> None:
         if not (policy is None or isinstance(policy, Policy)):
             raise settings.invalid("policy", "a Policy(...)", policy)
         if not isinstance(tools, Iterable):
             raise settings.invalid("tools", "a list of functions", tools)
         self._policy = policy
-        self._max_length = settings.count("max_result_length", max_result_length, minimum=100)
-        self._entries: dict[str, Entry] = {}
-        self._by_api_name: dict[str, Entry] = {}
+        if not isinstance(keep_results, bool):
+            raise settings.invalid("keep_results", "True or False", keep_results)
+        shortest = 200 if keep_results else 100  # The note must have room for the result's id.
+        length = settings.count("max_result_length", max_result_length, minimum=shortest)
+        retries = settings.count("max_model_retries", max_model_retries, minimum=0)
+        kept = KeptResults(length) if keep_results else None
+        self._dispatch = Dispatch(length, retries, kept)
+        self._entries, self._by_api_name = self._dispatch.entries, self._dispatch.by_api_name
         self._paused: LRUCache[str, Progress] = LRUCache(_REMEMBERED_APPROVALS)
         for tool in tools:
             self.add(tool)
+        if kept is not None:  # It reads our own memory, so the policy is not for it.
+            self._enter(Entry(ensure_guarded(kept.read_result, read_only=True), None))
 
     @property
     def names(self) -> list[str]:
@@ -96,51 +97,64 @@ class Toolbox:
             options["policy"] = self._policy.replace(**own.options) if own else self._policy
         if options.get("schema") is not None:
             options.setdefault("validate_input", True)
-        entry = Entry(ensure_guarded(function, **options), description)
+        self._enter(Entry(ensure_guarded(function, **options), description))
+        return function
+
+    def _enter(self, entry: Entry) -> None:
         name = entry.tool.name
         if name in self._entries or name == "<lambda>":
             raise ConfigurationError(
                 f"'{name}' is no name of its own in this Toolbox; use add(function, name=...)"
             )
         self._entries[name] = self._by_api_name[api_name(name)] = entry
-        return function
 
-    def schemas(self, form: Form = "openai") -> list[dict[str, Any]]:
-        """Return the tools' definitions for `"openai"`, `"openai-responses"`, `"anthropic"` or
-        `"mcp"`.
+    def schemas(self, form: Form = "openai", *, strict: bool = False) -> list[dict[str, Any]]:
+        """Return the tools' definitions.
+
+        Args:
+            form: `"openai"`, `"openai-responses"`, `"anthropic"`, `"gemini"` or `"mcp"`.
+            strict: Use OpenAI's or Anthropic's strict mode, for each tool that it can describe.
 
         Raises:
             ConfigurationError: A required parameter cannot be written as JSON.
         """
         if form not in FORMS:
             raise settings.invalid("form", f"one of {', '.join(map(repr, FORMS))}", form)
+        if strict and form in ("gemini", "mcp"):
+            raise ConfigurationError(f"the form '{form}' has no strict mode")
         entries = self._entries if form == "mcp" else self._by_api_name
         if len(entries) < len(self._entries):
             lost = next(n for n, e in self._entries.items() if e not in entries.values())
             raise ConfigurationError(
                 f"'{lost}' and another tool are both '{api_name(lost)}' to this API; rename one"
             )
-        return [in_form(form, name, *copy.deepcopy(e.definition)) for name, e in entries.items()]
+        return [
+            in_form(form, name, *copy.deepcopy(e.definition), strict) for name, e in entries.items()
+        ]
 
     def call(self, name: str, arguments: Any = None, *, call_id: str | None = None) -> Observation:
         """Run one call. `arguments` is a dict or the model's text, and `call_id` its id."""
-        return run_sync(self._observe(name, arguments, call_id, False))
+        return run_sync(self._dispatch.observe(name, arguments, call_id, False))
 
     async def acall(
         self, name: str, arguments: Any = None, *, call_id: str | None = None
     ) -> Observation:
         """Like `call`. A sync tool runs in a thread."""
-        return await self._observe(name, arguments, call_id, True)
+        return await self._dispatch.observe(name, arguments, call_id, True)
 
     def call_all(self, reply: Any, *, resume: PendingApprovals | None = None) -> list[Any]:
-        """Run a reply's tool calls concurrently, and return the messages that answer them.
+        """Run a reply's tool calls in order, and return the messages that answer them.
+
+        Adjacent `read_only` calls run together. No call runs if the provider refused the reply,
+        or did not finish it.
 
         Args:
             reply: An OpenAI chat, OpenAI responses or Anthropic response, or its message.
             resume: The error that paused this reply. Its finished calls do not run again.
 
         Raises:
-            PendingApprovals: Some calls need approval. The others have finished.
+            PendingApprovals: Some calls need approval. Those before the first have finished.
+            GatewayError: The response holds an error in place of a reply.
         """
         return run_sync(self._call_all(reply, resume, False))
 
@@ -155,9 +169,13 @@ class Toolbox:
         self, reply: Any, resume: PendingApprovals | None, is_async: bool
     ) -> list[Any]:
         form, read = read_reply(reply)
+        if read.stop in ("refused", "failed"):
+            text = f"This call did not run, because the reply {_WHY_NOT[read.stop]}."
+            unrun = [Observation(False, text, None, None, c.name, c.id) for c in read.tool_calls]
+            return result_messages(form, unrun)
         progress = self._progress_of(read.tool_calls, resume)
         try:
-            await self._finish(progress, is_async)
+            await ordering.finish(self._dispatch, progress, is_async)
         except PendingApprovals as pause:
             with LOCK:
                 self._paused.update(dict.fromkeys(pause.approval_ids, progress))
@@ -182,77 +200,3 @@ class Toolbox:
                 if paused is not None and paused.requests == requests:
                     return paused
         return Progress(requests)
-
-    async def _finish(self, progress: Progress, is_async: bool) -> None:
-        """Run the calls that have no answer yet. All of them end before anything is raised."""
-        waiting: dict[int, ApprovalRequired] = {}
-
-        async def answer(position: int, is_async: bool) -> None:
-            asked = progress.requests[position]
-            try:
-                progress.answers[position] = await self._observe(
-                    asked.name, asked.arguments, asked.id, is_async, asked.cut_off
-                )
-            except ApprovalRequired as error:
-                waiting[position] = error
-
-        left = [at for at in range(len(progress.requests)) if at not in progress.answers]
-        if len(left) == 1:
-            await answer(left[0], is_async)
-        elif left:
-            works = [functools.partial(answer, position, True) for position in left]
-            together = functools.partial(side_by_side, works)
-            for ending in await perform(together, is_async=True, caller_is_async=is_async):
-                ending.result()
-        if waiting:
-            raise PendingApprovals(progress, dict(sorted(waiting.items())))
-
-    async def _observe(
-        self, name: Any, sent: Any, call_id: str | None, is_async: bool, cut_off: bool = False
-    ) -> Observation:
-        name = name if isinstance(name, str) else ""
-        entry = self._entries.get(name) or self._by_api_name.get(name.strip())
-        if entry is None:
-            unknown = self._unknown(name)
-            emit("unknown_tool", None, logging.WARNING, tool=unknown.tool_name, code=unknown.code)
-            return _refused(unknown, call_id)
-        name = entry.tool.name
-        try:
-            if cut_off:
-                raise unreadable(name, CUT_OFF)
-            kwargs = read_arguments(name, sent)
-            args = entry.bind(kwargs)
-        except ValidationError as error:
-            report_bad_arguments(error)
-            return _refused(error, call_id)
-
-        async def run() -> Observation:
-            try:
-                with called_by_model(call_id):
-                    value, has_more = await entry.run(args, kwargs)
-            except Exception as error:
-                if (signal := signal_in(error)) is not None:
-                    raise signal from signal.__cause__
-                cause: Any = original(error)
-                text = fit(feedback_for(cause), self._max_length)
-                return Observation(False, text, None, cause, name, call_id)
-            note = f"[truncated: these are the first {MAX_ITEMS:,} items]\n" if has_more else ""
-            text = fit(note + render(value), self._max_length)
-            return Observation(True, text, value, None, name, call_id)
-
-        return await perform(run, is_async=entry.tool.is_async, caller_is_async=is_async)
-
-    def _unknown(self, name: str) -> UnknownToolError:
-        shown = printable(name, 80)
-        by_spelling = {known.casefold(): known for known in self._entries}
-        # Models put a namespace in front, as in "functions.search".
-        spellings = (shown.casefold(), shown.casefold().rpartition(".")[2])
-        close = [c for s in spellings for c in difflib.get_close_matches(s, by_spelling, n=1)]
-        hint = f" Did you mean '{by_spelling[close[0]]}'?" if close else ""
-        return UnknownToolError(
-            f"There is no tool named '{shown}'.{hint}", tool_name=shown, available=self.names
-        )
-
-
-def _refused(error: AgentGuardError, call_id: str | None) -> Observation:
-    return Observation(False, error.feedback, None, error, error.tool_name, call_id)

@@ -11,7 +11,7 @@ from agentguard.core import settings
 
 Message: TypeAlias = dict[str, Any]
 
-OWN_KEYS = ("is_error", "is_correction", "native")
+OWN_KEYS = ("is_error", "is_correction", "native", "attachments")
 """What our messages may hold that the chat form does not."""
 
 
@@ -46,13 +46,21 @@ def correction(feedback: str) -> Message:
     return {"role": "user", "content": feedback, "is_correction": True}
 
 
-def with_unique_ids(reply: ModelReply) -> ModelReply:
-    """Some servers give calls no id, or all the same one, and results are matched by it."""
-    ids = {call.id for call in reply.tool_calls}
-    if all(ids) and len(ids) == len(reply.tool_calls):
-        return reply
-    calls = [replace(call, id=f"call_{unique_id()}") for call in reply.tool_calls]
+def with_unique_ids(reply: ModelReply, earlier: Sequence[Message]) -> ModelReply:
+    """Some servers give calls no id, or the same in every turn, and results are matched by it."""
+    taken = {call.get("id") for message in earlier for call in message.get("tool_calls") or ()}
+    calls = []
+    for call in reply.tool_calls:
+        is_new = call.id and call.id not in taken
+        calls.append(call if is_new else replace(call, id=f"call_{unique_id()}"))
+        taken.add(call.id)
     return replace(reply, tool_calls=calls)
+
+
+def without_attachments(message: Message) -> Message:
+    if "attachments" not in message:
+        return message
+    return {key: value for key, value in message.items() if key != "attachments"}
 
 
 def assistant_message(reply: ModelReply) -> Message:
@@ -70,12 +78,15 @@ def assistant_message(reply: ModelReply) -> Message:
 
 
 def tool_message(seen: Observation) -> Message:
-    return {
+    message: Message = {
         "role": "tool",
         "tool_call_id": seen.call_id,
         "content": seen.text,
         "is_error": not seen.ok,
     }
+    if seen.attachments:
+        message["attachments"] = [attachment._asdict() for attachment in seen.attachments]
+    return message
 
 
 def unanswered_calls(messages: Sequence[Message]) -> list[ToolRequest]:
@@ -86,6 +97,14 @@ def unanswered_calls(messages: Sequence[Message]) -> list[ToolRequest]:
             return [call for call in calls_in(message) if call.id not in answered]
         answered.add(message.get("tool_call_id"))
     return []
+
+
+def sort_results(messages: list[Message]) -> None:
+    """Put the last results in the order of their calls. Some chat templates go by that alone."""
+    reply = next(at for at in reversed(range(len(messages))) if messages[at]["role"] != "tool")
+    order = {call.id: at for at, call in enumerate(calls_in(messages[reply]))}
+    results = messages[reply + 1 :]
+    messages[reply + 1 :] = sorted(results, key=lambda m: order.get(m.get("tool_call_id"), 0))
 
 
 def calls_in(message: Message) -> Sequence[ToolRequest]:

@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from agentguard._support.parameters import Parameters
 from agentguard._support.redaction import printable
+from agentguard.arguments.intent import LEFT_OUT, Intent, report
 from agentguard.arguments.problems import Problem, missing, unexpected, validation_error
-from agentguard.arguments.repair import Repair
+from agentguard.arguments.repair import Repair, Repairs
 from agentguard.core.call import ToolCall
 from agentguard.core.events import emit
 from agentguard.core.layer import Handler
+from agentguard.core.origin import is_made_by_model
 from agentguard.core.tool import Tool
 
 if TYPE_CHECKING:
@@ -87,12 +89,26 @@ class _Slot:
             return self.default
         return self.field.get_default(call_default_factory=True, validated_data={})
 
-    def examine(self, name: str, value: Any, problems: list[Problem]) -> Any:
+    def examine(
+        self, name: str, value: Any, problems: list[Problem], repairs: Repairs | None
+    ) -> Any:
+        """Return the value to use. `repairs` is None unless a model sent it."""
         if self.is_optional and value is self.default and self.field is None:
             return value
-        checked, found = self.check.check(name, value)
+        checked, found = self.check.check(name, value, repairs=repairs)
         if found and self.is_optional and Repair().means_omitted(value, self.check.shape):
+            if repairs is not None:
+                repairs.append(("left_out", (name,)))
             return self.get_default()
+        if found and repairs is not None:
+            intent, shape = Intent(repairs), self.check.shape
+            if self.is_optional:
+                meant = intent.member(value, shape, (name,), self.get_default())
+            else:
+                meant = intent.value(value, shape, (name,))
+            if meant is LEFT_OUT:
+                return self.get_default()
+            checked, found = self.check.check(name, meant, repairs=repairs)
         problems += found
         return checked
 
@@ -121,13 +137,17 @@ class _Signature:
     def examine(self, call: ToolCall) -> None:
         """Put valid arguments on the call, repaired if need be, or raise `ValidationError`."""
         problems: list[Problem] = []
+        repairs: Repairs | None = [] if is_made_by_model(call) else None
         given = self._positional[: len(call.args)]
-        args = [s.examine(s.name, v, problems) for s, v in zip(given, call.args, strict=False)]
+        args = [
+            s.examine(s.name, v, problems, repairs) for s, v in zip(given, call.args, strict=False)
+        ]
         for index, value in enumerate(call.args[len(given) :]):
             if self._rest is None:
                 problems.append(unexpected(f"#{len(given) + index + 1}", value, self._known))
             else:
-                args.append(self._rest.examine(f"{self._rest.name}[{index}]", value, problems))
+                name = f"{self._rest.name}[{index}]"
+                args.append(self._rest.examine(name, value, problems, repairs))
         kwargs = {}
         for name, value in call.kwargs.items():
             slot = self._named.get(name) or self._extra
@@ -136,10 +156,12 @@ class _Signature:
             elif slot in given:
                 problems.append(Problem(name, "one value", "two", "is given twice"))
             else:
-                kwargs[name] = slot.examine(printable(name, 60), value, problems)
+                kwargs[name] = slot.examine(printable(name, 60), value, problems, repairs)
         self._fill_in(given, args, kwargs, problems)
         if problems:
             raise validation_error(call.tool_name, problems)
+        if repairs:
+            report(call.tool_name, call, repairs)
         call.args, call.kwargs = tuple(args), kwargs
 
     def _fill_in(

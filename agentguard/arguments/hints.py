@@ -18,7 +18,7 @@ from agentguard.arguments.problems import (
     Problem,
     problems_of,
 )
-from agentguard.arguments.repair import Repair
+from agentguard.arguments.repair import Repair, Repairs
 from agentguard.arguments.rewrites import NOT_SCHEMAS, digestible, with_eager_iterables
 from agentguard.arguments.shape_generator import ShapeGenerator
 from agentguard.arguments.shapes import Shape
@@ -90,8 +90,13 @@ class HintCheck:
             return Shape.of({})
         return Shape.of(schema).item(0)
 
-    def check(self, name: str, value: Any, *, mend: bool = True) -> tuple[Any, list[Problem]]:
-        """Return the value to use, which is the same object if it was valid, and the problems."""
+    def check(
+        self, name: str, value: Any, *, mend: bool = True, repairs: Repairs | None = None
+    ) -> tuple[Any, list[Problem]]:
+        """Return the value to use, which is the same object if it was valid, and the problems.
+
+        The repairs that made it valid are added to `repairs`.
+        """
         if self.strict_schema is None:
             validated, faults = self._validate(value, strict=True)
         elif self._validator.isinstance_python((value,), strict=True):
@@ -108,6 +113,8 @@ class HintCheck:
             validated = value
         if faults or repair.faults:
             return value, problems_of(name, mended, self.shape, [*repair.faults, *faults])
+        if repairs is not None:
+            repairs += [(kind, (name, *path)) for kind, path in repair.made]
         # Pydantic makes a dict of any Mapping, and so on, and the tool's writes would be lost.
         if mended is value and isinstance(value, self._abstract) and _holds(value, validated):
             return value, []

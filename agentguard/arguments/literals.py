@@ -23,15 +23,18 @@ _DISPUTED_ESCAPES = frozenset("/avN01234567")
 """Python reads these in one way, and JSON, a regular expression or a Windows path in another."""
 
 
+def read_json(text: str) -> Any:
+    """Return the value that `text` spells in JSON, or `UNREADABLE`."""
+    try:
+        return _DECODER.decode(text)
+    except (ValueError, RecursionError):
+        return UNREADABLE
+
+
 def read_literal(text: str) -> Any:
     """Return the JSON-like value that `text` spells, or `UNREADABLE`."""
-    try:
-        return json.loads(text, strict=False, object_pairs_hook=_unambiguous)
-    except RecursionError:
-        return UNREADABLE
-    except ValueError:
-        if len(text) > MAX_LITERAL_LENGTH:
-            return UNREADABLE
+    if (value := read_json(text)) is not UNREADABLE or len(text) > MAX_LITERAL_LENGTH:
+        return value
     try:
         return _value_of(ast.parse(_with_one_reading(text.strip()), mode="eval").body)
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
@@ -63,6 +66,9 @@ def _unambiguous(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
     if len(members) < len(pairs) and any(members[key] != value for key, value in pairs):
         raise ValueError("one key has two values")
     return members
+
+
+_DECODER = json.JSONDecoder(strict=False, object_pairs_hook=_unambiguous)
 
 
 def _value_of(node: ast.expr | None) -> Any:

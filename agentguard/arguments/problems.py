@@ -33,6 +33,8 @@ class Problem(NamedTuple):
         subject = f"{noun} '{self.field}'" if self.field else noun
         if self.rule == MISSING:
             return f"{subject} is missing, expected {self.expected}"
+        if self.rule == UNEXPECTED and self.expected == "none":
+            return f"{subject} is not expected; there are no names to give, so send {{}}"
         if self.rule == UNEXPECTED:
             return f"{subject} is not expected; the names are {self.expected}"
         return f"{subject} {self.rule or f'expected {self.expected}, got {self.got}'}"

@@ -6,7 +6,7 @@ import math
 import operator
 import re
 from decimal import Decimal
-from typing import Any
+from typing import Any, TypeAlias
 
 from agentguard._support.frameworks import lineage
 from agentguard.arguments.literals import UNREADABLE, read_literal
@@ -14,6 +14,9 @@ from agentguard.arguments.problems import Fault, Path
 from agentguard.arguments.shapes import Shape, json_type
 
 MAX_DEPTH = 64
+
+Repairs: TypeAlias = list[tuple[str, Path]]
+"""The kind and the place of each repair that was made."""
 
 _NUMBER = re.compile(
     r"[+-]?(?:\d{1,400}(?:\.\d{0,400})?|\.\d{1,400})(?:[eE][+-]?\d{1,4})?", re.ASCII
@@ -39,6 +42,7 @@ class Repair:
         self._refuse_text = refuse_text
         self._mend = mend
         self.faults: list[Fault] = []
+        self.made: Repairs = []
 
     def value(self, value: Any, shape: Shape, path: Path = ()) -> Any:
         """Return the value mended. What needs no mending stays the same object."""
@@ -48,9 +52,14 @@ class Repair:
             self.faults.append(Fault((), f"is nested more than {MAX_DEPTH} levels deep"))
             return value
         if self._mend and isinstance(value, str):
-            value = _read_text(value, shape)
+            sent, value = value, read_text(value, shape)
+            if value is not sent:
+                self.made.append(("text", path))
         elif self._refuse_text and isinstance(value, str) and shape.types <= _NEVER_TEXT:
             self.faults.append(Fault(path))
+        for member in shape.members if self._mend else ():
+            if type(member.value) is type(value) and member.value == value:
+                return member
         if isinstance(value, dict):
             return self._members(value, shape, path) if "object" in shape.types else value
         if isinstance(value, _COLLECTIONS):
@@ -86,6 +95,7 @@ class Repair:
                 mended = dict(value) if mended is value else mended
                 mended[key] = new
                 if is_omitted:
+                    self.made.append(("left_out", (*path, key)))
                     del mended[key]
         return mended
 
@@ -116,7 +126,7 @@ def _plainly_fits(value: Any, shape: Shape) -> bool:
     return cls in shape.plain or (cls is float and "number" in shape.types and math.isfinite(value))
 
 
-def _read_text(text: str, shape: Shape) -> Any:
+def read_text(text: str, shape: Shape) -> Any:
     if shape.takes_any_text or text in shape.choices:
         return text
     trimmed = text.strip()
@@ -133,7 +143,7 @@ def _read_text(text: str, shape: Shape) -> Any:
             readings = [_read_number(trimmed, shape)]
         elif trimmed.startswith(("[", "{", "(")) and shape.types & {"array", "object"}:
             readings = [read_literal(trimmed)]
-        readings = [r for r in readings if r is not UNREADABLE and _has_type(r, shape)]
+        readings = [r for r in readings if r is not UNREADABLE and has_type(r, shape)]
     return readings[0] if len(set(map(id, readings))) == 1 else text
 
 
@@ -146,7 +156,7 @@ def _read_number(text: str, shape: Shape) -> int | float:
     return number
 
 
-def _has_type(value: Any, shape: Shape) -> bool:
+def has_type(value: Any, shape: Shape) -> bool:
     kind = json_type(value)
     return kind in shape.types or (kind == "integer" and "number" in shape.types)
 

@@ -1,10 +1,11 @@
 """Describes a type hint as a JSON Schema for `Shape`, also where JSON has no such type."""
 
+import enum
 from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema
 
-from agentguard.arguments.shapes import ALLOWS_NAN, PYTHON_NAME
+from agentguard.arguments.shapes import ALLOWS_NAN, MEMBERS, PYTHON_NAME, READS_ITSELF
 
 _NAMED_AFTER_THE_HINT = frozenset(
     {"bytes", "date", "datetime", "decimal", "time", "timedelta", "uuid"}
@@ -25,6 +26,10 @@ class ShapeGenerator(GenerateJsonSchema):
                 generated["anyOf"] = [{"type": "number"}, {"type": "string"}]
         if kind in ("function-before", "function-wrap"):  # It reads the value in its own way.
             generated = {key: part for key, part in generated.items() if key != "format"}
+            generated[READS_ITSELF] = True
+        if kind == "literal":
+            members = tuple(item for item in schema["expected"] if isinstance(item, enum.Enum))
+            generated = {**generated, MEMBERS: members} if members else generated
         if kind in ("float", "decimal") and schema.get("allow_inf_nan"):
             generated = {**generated, ALLOWS_NAN: True}
         return generated

@@ -32,6 +32,10 @@ _MAX_CHOICES = 20
 PYTHON_NAME = "x-python-name"
 """Marks what a hint allows that JSON has no type for, such as an instance of a class."""
 ALLOWS_NAN = "x-allows-nan"
+MEMBERS = "x-enum-members"
+"""The members of an enum that a `Literal` names. Pydantic does not find them by their values."""
+READS_ITSELF = "x-reads-itself"
+"""Marks a place whose own validator may take more than its schema shows."""
 
 
 def json_type(value: Any) -> str | None:
@@ -53,6 +57,7 @@ class Shape:
         self.types = frozenset().union(*declared)
         self.takes_numbers = not self.types.isdisjoint(("integer", "number"))
         self.allows_nan = any(option.get(ALLOWS_NAN) for option in self.options)
+        self.members = [member for option in self.options for member in option.get(MEMBERS, ())]
         self._children: dict[str | int | None, Shape] = {}
 
     @classmethod
@@ -66,6 +71,29 @@ class Shape:
     @functools.cached_property
     def takes_any_text(self) -> bool:
         return any("string" in _declared_types(o) and not _choices(o) for o in self.options)
+
+    @functools.cached_property
+    def is_formatted(self) -> bool:
+        """Whether text must spell something here, such as a date or a UUID."""
+        texts = [o for o in self.options if "string" in _declared_types(o) and not _choices(o)]
+        return all(PYTHON_NAME in option for option in texts) and bool(texts)
+
+    @functools.cached_property
+    def takes_empty_text(self) -> bool:
+        return any("string" in _declared_types(o) and not o.get("minLength") for o in self.options)
+
+    @functools.cached_property
+    def reads_itself(self) -> bool:
+        return any(READS_ITSELF in option for option in self.options)
+
+    @functools.cached_property
+    def is_closed(self) -> bool:
+        """Whether an object here may have only the members that are named."""
+        return all(
+            option.get("additionalProperties") is False and "patternProperties" not in option
+            for option in self.options
+            if option.get("type") != "null"
+        )
 
     @functools.cached_property
     def time_formats(self) -> frozenset[str]:
@@ -87,7 +115,7 @@ class Shape:
         """The types whose values never need repair here."""
         is_text = self.takes_any_text and not self.time_formats
         fits = {str: is_text, int: self.takes_numbers, bool: "boolean" in self.types}
-        return frozenset(cls for cls, is_plain in fits.items() if is_plain)
+        return frozenset(cls for cls, is_plain in fits.items() if is_plain and not self.members)
 
     @functools.cached_property
     def fixed_items(self) -> int:
@@ -148,15 +176,15 @@ class Shape:
         for keyword in ("$ref", "allOf", "anyOf", "oneOf"):
             if keyword in schema:
                 rest = {key: value for key, value in schema.items() if key != keyword}
-                parts = [self._follow(schema)] if keyword == "$ref" else schema[keyword]
+                parts = [self.follow(schema)] if keyword == "$ref" else schema[keyword]
                 if keyword == "allOf":
-                    parts = [_merged([self._follow(part) for part in parts])]
+                    parts = [_merged([self.follow(part) for part in parts])]
                 for part in parts:
                     yield from self._options(_merged([part, rest]), hops + 1)
                 return
         yield schema
 
-    def _follow(self, schema: Any) -> Any:
+    def follow(self, schema: Any) -> Any:
         if not isinstance(schema, Mapping) or "$ref" not in schema:
             return schema
         reference = schema["$ref"]

@@ -55,8 +55,14 @@ class OutputValidators(ResultCheck):
         return value
 
 
-async def run_validator(call: ToolCall, stage: str, check: Callable[..., Any], *given: Any) -> None:
-    """Call a validator, and raise `ValidationError` if it rejects the last thing it is given."""
+async def run_validator(
+    call: ToolCall, stage: str, check: Callable[..., Any], *given: Any, may_change: bool = False
+) -> Any:
+    """Return the last thing that a validator is given, or what it changes that to, if it may.
+
+    Raises:
+        ValidationError: The validator rejects it.
+    """
     is_failure = stage == "output"
     try:
         answer = await invoke(call, "a validator", check, *given)
@@ -66,10 +72,10 @@ async def run_validator(call: ToolCall, stage: str, check: Callable[..., Any], *
     if answer is False:
         answer = ValidationResult(False)
     elif answer is None or answer is True:
-        return
+        return given[-1]
     if not isinstance(answer, ValidationResult):
-        if answer is given[-1]:
-            return
+        if may_change or answer is given[-1]:
+            return answer
         raise ConfigurationError(
             f"validator '{name}' of '{call.tool_name}' returned {type(answer).__name__}; return "
             "None, True, False or a ValidationResult, or raise ModelRetry"
@@ -83,3 +89,4 @@ async def run_validator(call: ToolCall, stage: str, check: Callable[..., Any], *
             stage=stage,
             is_failure=is_failure,
         )
+    return given[-1]

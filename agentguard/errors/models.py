@@ -40,3 +40,19 @@ class UnexpectedModelBehavior(AgentGuardError):
     def __init__(self, message: str, *, tool_name: str = "", messages: Sequence[Any] = ()) -> None:
         super().__init__(message, tool_name=tool_name)
         self.messages = list(messages)
+
+
+class GatewayError(Exception):
+    """A server answered a model request with status 200, and an error in the body.
+
+    It is the provider's error rather than a guard's, and is judged by its status.
+
+    Attributes:
+        status_code: The status that the error names, or 502 if it names none.
+        body: The error as it was sent.
+    """
+
+    def __init__(self, message: str, status_code: int = 502, body: Any = None) -> None:
+        super().__init__(message)
+        self.status_code = status_code
+        self.body = body

@@ -7,7 +7,16 @@ import json
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from agents import AgentsException, FunctionTool, RunContextWrapper, UserError, function_tool
+from agents import (
+    AgentsException,
+    FunctionTool,
+    RunContextWrapper,
+    ToolOutputFileContent,
+    ToolOutputImage,
+    ToolOutputText,
+    UserError,
+    function_tool,
+)
 from agents.tool import (
     maybe_invoke_function_tool_failure_error_function,
     set_function_tool_failure_error_function,
@@ -24,8 +33,9 @@ from agentguard import (
     ValidationError,
     approval_check,
     feedback_for,
+    with_cautions,
 )
-from agentguard.integrations._tools import ToolGuards, call_tool, for_the_program
+from agentguard.integrations._tools import ToolGuards, call_tool, for_the_program, takes_fixed_names
 
 _RUNNING: contextvars.ContextVar[FunctionTool] = contextvars.ContextVar("agentguard.agents.tool")
 
@@ -100,6 +110,22 @@ async def _opaque_tool(_context: ToolContext[Any], /, **arguments: Any) -> Any:
         raise AnomalousResponseError(error.message, tool_name=raising.name) from error
 
 
+def _cautioned(value: Any, cautions: list[str]) -> Any:
+    """The SDK sends its own output types as blocks, and any other value as `str(value)`."""
+    if not cautions:
+        return value
+    parts = value if isinstance(value, list | tuple) else [value]
+    if parts and all(map(_is_block, parts)):
+        return [*parts, *(ToolOutputText(text=line) for line in cautions)]
+    return with_cautions(str(value), cautions)
+
+
+def _is_block(part: Any) -> bool:
+    if isinstance(part, dict):
+        return part.get("type") in ("text", "image", "file")
+    return isinstance(part, ToolOutputText | ToolOutputImage | ToolOutputFileContent)
+
+
 class _Calls:
     """Answers the SDK's two questions about a call: does it need approval, and what comes of it."""
 
@@ -135,22 +161,28 @@ class _Calls:
         def decide(request: ApprovalRequired) -> bool | None:
             return context.is_tool_approved(context.qualified_tool_name, context.tool_call_id)
 
+        cautions: list[str] = []
         token = _RUNNING.set(tool)
         try:
             invoke = functools.partial(guarded.invoke, context, self._repair(arguments))
             # All contexts of a run share its usage, which is the only mark of the run.
             with self._guards.scope(id(context.usage), context.usage):
-                value = await call_tool(guarded.function, invoke, context.tool_call_id, decide)
+                value = await call_tool(
+                    guarded.function, invoke, context.tool_call_id, cautions, decide
+                )
             declared = tool._output_type_adapter
-            return value if declared is None else declared.validate_python(value)
+            return (
+                _cautioned(value, cautions) if declared is None else declared.validate_python(value)
+            )
         except Exception as error:
-            return await self._feedback(context, error)
+            return with_cautions(await self._feedback(context, error), cautions)
         finally:
             _RUNNING.reset(token)
 
     def _repair(self, text: str) -> str:
         schema = self._guarded.schema or self._tool.params_json_schema
-        repaired = self._guards.repair(self._tool.name, schema, text)
+        is_closed = takes_fixed_names(self._guarded.function)
+        repaired = self._guards.repair(self._tool.name, schema, text, drops_unknown=is_closed)
         return repaired if isinstance(repaired, str) else json.dumps(repaired)
 
     async def _feedback(self, context: ToolContext[Any], error: Exception) -> str:

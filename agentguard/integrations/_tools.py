@@ -77,10 +77,18 @@ class ToolGuards:
             policy = Policy(validate_input=False, name=name).replace(**policy.options)
         return ensure_guarded(function, twin_of=twin_of, policy=policy, injected=tuple(injected))
 
-    def repair(self, name: str, schema: Mapping[str, Any], arguments: Any) -> Any:
-        """Return the model's arguments as the schema wants them, or raise `ValidationError`."""
+    def repair(
+        self, name: str, schema: Mapping[str, Any], arguments: Any, *, drops_unknown: bool = False
+    ) -> Any:
+        """Return the model's arguments as the schema wants them, or raise `ValidationError`.
+
+        `drops_unknown` says that the framework ignores a name that the schema does not list, so
+        that a misspelt argument would give way to its default.
+        """
         if self.policy_of(name).validate_input is False:
             return arguments
+        if drops_unknown:
+            schema = {"additionalProperties": False, **schema}
         key = name, json.dumps(schema, default=repr)
         return self._keep(self._checkers, key, None, lambda: argument_checker(name, schema))(
             arguments
@@ -122,14 +130,17 @@ async def call_tool(
     guarded: Callable[..., Any],
     invoke: Callable[[], Any],
     call_id: str | None,
+    cautions: list[str],
     decide: Callable[[ApprovalRequired], Any] | None = None,
 ) -> Any:
     """Make a model's call, which `invoke` passes on to `guarded`.
 
     `decide` answers a request for approval with True or False, or with None to leave it open. It
     may raise the framework's pause. The framework then reruns the call, so nothing is kept here.
+    `cautions` gets the lines that the model should read with the result, or with the error.
     """
-    with called_by_model(call_id):
+    with called_by_model(call_id) as left, contextlib.ExitStack() as ending:
+        ending.callback(cautions.extend, left)
         try:
             return await awaited(invoke())
         except ApprovalRequired as error:
@@ -143,6 +154,11 @@ async def call_tool(
             raise denial_of(request)
         with session(approved=[request.approval_id]):
             return await awaited(invoke())
+
+
+def takes_fixed_names(guarded: Callable[..., Any]) -> bool:
+    tool = tool_of(guarded)
+    return tool is not None and tool.parameters.has_fixed_names
 
 
 def is_asked_by(guarded: Callable[..., Any], request: ApprovalRequired) -> bool:

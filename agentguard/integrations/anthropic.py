@@ -3,7 +3,7 @@
 import copy
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from anthropic import Anthropic, APIRequest, AsyncAnthropic, Middleware
@@ -14,13 +14,25 @@ from anthropic.lib.tools import (
     BetaFunctionTool,
 )
 from anthropic.tools import ToolError
-from pydantic import BaseModel
-from pydantic_core import to_json
 
-from agentguard import ApprovalRequired, LLMCost, Policy, feedback_for, model_session
+from agentguard import (
+    ApprovalRequired,
+    LLMCost,
+    Policy,
+    feedback_for,
+    model_session,
+    result_content,
+    with_cautions,
+)
 from agentguard.integrations._bridge import awaited, finish
 from agentguard.integrations._models import ModelMeter, is_spending_limited
-from agentguard.integrations._tools import Overrides, ToolGuards, call_tool, for_the_program
+from agentguard.integrations._tools import (
+    Overrides,
+    ToolGuards,
+    call_tool,
+    for_the_program,
+    takes_fixed_names,
+)
 
 __all__ = ["GuardedClient"]
 
@@ -121,18 +133,22 @@ class _Run(Middleware):
     async def _call_tool(
         self, tool: Any, function: Callable[..., Any], invoke: Callable[[Any], Any], input: Any
     ) -> Any:
+        cautions: list[str] = []
         try:
             if schema := getattr(tool, "input_schema", None):
-                input = self._guards.repair(tool.name, schema, input)
+                input = self._guards.repair(
+                    tool.name, schema, input, drops_unknown=takes_fixed_names(function)
+                )
             with self._guards.scope(self):
-                return _content(await call_tool(function, lambda: invoke(input), None))
+                value = await call_tool(function, lambda: invoke(input), None, cautions)
+            return _content(value, cautions)
         except ToolError:
             raise
         except Exception as error:
             self._ending = self._ending or for_the_program(error)
             if isinstance(error, ApprovalRequired) and self._on_approval_required:
                 await awaited(self._on_approval_required(error))
-            raise ToolError(feedback_for(error)) from error
+            raise ToolError(with_cautions(feedback_for(error), cautions)) from error
 
     async def _request(self, request: APIRequest, call_next: Any, send: Callable[..., Any]) -> Any:
         if self._ending is not None:
@@ -198,12 +214,12 @@ def _guarded(guards: ToolGuards, tool: Any) -> tuple[Callable[..., Any], Callabl
     return function, lambda input: function(**input)
 
 
-def _content(value: Any) -> Any:
+def _content(value: Any, cautions: list[str]) -> Any:
     """The runner takes only text or blocks: of a dict it would send just the keys."""
-    if isinstance(value, str | None):
+    if value is None and not cautions:
         return value
-    if isinstance(value, Iterable) and not isinstance(value, Mapping | bytes | BaseModel):
+    if isinstance(value, Iterator | list | tuple):
         value = list(value)
         if value and all(isinstance(b, Mapping) and b.get("type") in _RESULT_BLOCKS for b in value):
-            return value
-    return to_json(value, fallback=str).decode()
+            return [*value, *({"type": "text", "text": line} for line in cautions)]
+    return result_content(value, cautions)

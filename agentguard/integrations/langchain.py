@@ -6,12 +6,14 @@ LangGraph: `GuardedToolNode(tools, policy)` in place of `ToolNode(tools)`.
 import asyncio
 import concurrent.futures
 import functools
+import uuid
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from langchain.agents.middleware import AgentMiddleware
 from langchain.agents.middleware import ModelRequest as AgentRequest
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
+from langchain_core.messages.tool import tool_call
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool, StructuredTool, Tool
 from langchain_core.utils.function_calling import convert_to_openai_tool
@@ -30,9 +32,13 @@ from agentguard import (
     ModelRequest,
     Policy,
     TokenUsage,
+    ValidationError,
     approval_check,
     feedback_for,
     model_session,
+    read_arguments,
+    repaired_name,
+    with_cautions,
 )
 from agentguard.integrations._bridge import awaited, finish
 from agentguard.integrations._models import DEFAULT_OUTPUT_CAP, ModelMeter, tokens
@@ -41,11 +47,14 @@ from agentguard.integrations._tools import (
     ToolGuards,
     call_tool,
     raise_if_for_the_program,
+    takes_fixed_names,
 )
 
 __all__ = ["GuardMiddleware", "GuardedToolNode"]
 
 _INJECTED_BY_NAME = ("callbacks", "run_manager", "runtime")
+_UNREADABLE = "unreadable_arguments"
+"""Holds the text of a call's arguments, where LangChain wants an object."""
 _CAP_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 
 
@@ -82,12 +91,12 @@ class GuardMiddleware(AgentMiddleware[Any, Any]):
         return await _call_tool(self._guards, request, handler)
 
     def wrap_model_call(self, request: AgentRequest[Any], handler: Callable[..., Any]) -> Any:
-        return finish(self._call_model(request, handler, is_async=False))
+        return _mend_calls(request, finish(self._call_model(request, handler, is_async=False)))
 
     async def awrap_model_call(
         self, request: AgentRequest[Any], handler: Callable[..., Any]
     ) -> Any:
-        return await self._call_model(request, handler, is_async=True)
+        return _mend_calls(request, await self._call_model(request, handler, is_async=True))
 
     async def _call_model(
         self, request: AgentRequest[Any], handler: Callable[..., Any], *, is_async: bool
@@ -134,6 +143,28 @@ def _usage_of(response: Any) -> TokenUsage | None:
     cache = used.get("input_token_details") or {}
     cached = cache.get("cache_read") or 0, cache.get("cache_creation") or 0
     return tokens(used["input_tokens"], used["output_tokens"], *cached)
+
+
+def _mend_calls(request: AgentRequest[Any], response: Any) -> Any:
+    """Repair names before other middleware goes by them, and let no broken call end the run."""
+    names = [tool.name for tool in request.tools if isinstance(tool, BaseTool)]
+    for reply in response.result:
+        if not isinstance(reply, AIMessage):
+            continue
+        for broken in list(reply.invalid_tool_calls):
+            if (name := repaired_name(broken["name"] or "", names)) not in names:
+                continue  # It may be the structured answer, which LangChain deals with.
+            try:
+                arguments = read_arguments(name, broken["args"])
+            except ValidationError:
+                arguments = {_UNREADABLE: broken["args"]}
+            reply.invalid_tool_calls.remove(broken)
+            reply.tool_calls.append(
+                tool_call(name=name, args=arguments, id=broken["id"] or uuid.uuid4().hex)
+            )
+        for call in reply.tool_calls:
+            call["name"] = repaired_name(call["name"], names)
+    return response
 
 
 class GuardedToolNode(ToolNode):
@@ -261,18 +292,34 @@ async def _call_tool(
     if request.tool is None:  # LangGraph tells the model which tools there are.
         return await awaited(handler(request))
     guarded, call = _guarded(guards, request.tool), request.tool_call
+    cautions: list[str] = []
     try:
+        if call["args"].keys() == {_UNREADABLE}:
+            read_arguments(call["name"], call["args"][_UNREADABLE])
         supplied = {k: v for k, v in call["args"].items() if k in guarded.injected}
         sent = {k: v for k, v in call["args"].items() if k not in supplied}
         if not isinstance(guarded.tool, Tool):  # That kind takes its one argument by any name.
-            sent = guards.repair(call["name"], guarded.schema, sent)
+            has_model = isinstance(guarded.tool.args_schema, type)
+            is_closed = has_model or takes_fixed_names(guarded.function)
+            sent = guards.repair(call["name"], guarded.schema, sent, drops_unknown=is_closed)
         request = request.override(tool=guarded.tool, tool_call={**call, "args": sent | supplied})
         with guards.scope(_run_of(request, messages_key)):
-            return await call_tool(guarded.function, lambda: handler(request), call["id"], _ask)
+            invoke = functools.partial(handler, request)
+            result = await call_tool(guarded.function, invoke, call["id"], cautions, _ask)
+        return _cautioned(result, cautions)
     except Exception as error:
         raise_if_for_the_program(error)
-        text = feedback_for(error)
+        text = with_cautions(feedback_for(error), cautions)
         return ToolMessage(text, name=call["name"], tool_call_id=call["id"], status="error")
+
+
+def _cautioned(result: Any, cautions: list[str]) -> Any:
+    if not cautions or not isinstance(result, ToolMessage):
+        return result
+    if isinstance(result.content, str):
+        return result.model_copy(update={"content": with_cautions(result.content, cautions)})
+    lines = [{"type": "text", "text": line} for line in cautions]
+    return result.model_copy(update={"content": [*result.content, *lines]})
 
 
 def _ask(request: ApprovalRequired) -> bool:

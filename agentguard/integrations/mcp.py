@@ -30,8 +30,10 @@ from agentguard import (
     Policy,
     Session,
     Toolbox,
+    error_lines,
     feedback_for,
     session,
+    with_cautions,
 )
 from agentguard.integrations._tools import (
     Overrides,
@@ -78,24 +80,38 @@ def guard_server(
         raise ConfigurationError(f"the server '{server.name}' is already guarded")
 
     async def call(name: str, arguments: dict[str, Any], context: Any, **options: Any) -> Any:
+        # A name is not repaired here: the client, or a middleware, may have allowed it as it is.
         if (tool := manager.get_tool(name)) is None:
             raise ToolError(f"Unknown tool: {name}")
+        cautions: list[str] = []
         guards.check_overrides([known.name for known in manager.list_tools()], are_all=False)
         try:
             twin = guards.once(name, tool, lambda: _twin_of(guards, tool))
-            arguments = guards.repair(name, tool.parameters, arguments)
+            arguments = guards.repair(name, tool.parameters, arguments, drops_unknown=True)
             with session(context) if session else contextlib.nullcontext():
-                return await _call_with_approval(twin, arguments, context, options)
+                result = await _call_with_approval(twin, arguments, context, options, cautions)
+            if cautions and isinstance(result, CallToolResult):
+                return _cautioned(result, cautions)
+            return result
         except (ToolError, MCPError):
             raise
         except Exception as error:
             # A server cannot end its client's run, so a spent budget is advice like the rest.
             if not isinstance(for_the_program(error), BudgetExceededError | None):
                 raise UnexpectedToolError(f"Error executing tool {name}") from error
-            raise ToolError(feedback_for(error)) from error
+            raise ToolError(with_cautions(feedback_for(error), cautions)) from error
 
     vars(manager)["call_tool"] = call
     return server
+
+
+def _cautioned(result: CallToolResult, cautions: list[str]) -> CallToolResult:
+    """The lines join the last text, since some clients show a model only one block."""
+    content = list(result.content)
+    last = content.pop() if content and isinstance(content[-1], TextContent) else None
+    last = last if isinstance(last, TextContent) else TextContent(type="text", text="")
+    content.append(last.model_copy(update={"text": with_cautions(last.text, cautions)}))
+    return result.model_copy(update={"content": content})
 
 
 def _twin_of(guards: ToolGuards, tool: Tool) -> Tool:
@@ -104,7 +120,11 @@ def _twin_of(guards: ToolGuards, tool: Tool) -> Tool:
 
 
 async def _call_with_approval(
-    tool: Tool, arguments: dict[str, Any], context: Context[Any, Any], options: dict[str, Any]
+    tool: Tool,
+    arguments: dict[str, Any],
+    context: Context[Any, Any],
+    options: dict[str, Any],
+    cautions: list[str],
 ) -> Any:
     """Ask the client's user by elicitation, in the way that the protocol's version has."""
     approval_id, answer, context = _resumed(context)
@@ -121,13 +141,13 @@ async def _call_with_approval(
         return _approves(reply)
 
     if not _can_ask(context):
-        return await call_tool(tool.fn, invoke, None)
+        return await call_tool(tool.fn, invoke, None, cautions)
     if context.protocol_version not in MODERN_PROTOCOL_VERSIONS:
-        return await call_tool(tool.fn, invoke, context.request_id, ask_now)
+        return await call_tool(tool.fn, invoke, context.request_id, cautions, ask_now)
     try:
         # The id is good for one run, so a client gains nothing by sending its answer again.
         with session(approved=[approval_id]) if _approves(answer) else contextlib.nullcontext():
-            return await call_tool(tool.fn, invoke, context.request_id)
+            return await call_tool(tool.fn, invoke, context.request_id, cautions)
     except ApprovalRequired as request:
         if not is_asked_by(tool.fn, request):
             raise
@@ -193,7 +213,8 @@ class RemoteToolError(AnomalousResponseError):
 
     @property
     def feedback(self) -> str:
-        return f"'{self.tool_name}' reported an error: {self.detail or 'it gave no reason.'}"
+        lines = error_lines(_text_of(self.response)) if self.response else self.detail
+        return f"'{self.tool_name}' reported an error: {lines or 'it gave no reason.'}"
 
 
 async def remote_toolbox(

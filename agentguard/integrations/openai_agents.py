@@ -90,7 +90,8 @@ def guard_run_config(
     """Return a copy of `config` that charges its models to the enclosing session.
 
     It also tells the model of a guard's error in an agent that `guard_agent` has not seen, where
-    the SDK would mask it. The keywords are those of `guard_agent`.
+    the SDK would mask it, and of an unknown tool, where the SDK would end the run.
+    The keywords are those of `guard_agent`.
     """
     config = config or RunConfig()
     meter = ModelMeter(model_cost, max_output_tokens)
@@ -106,7 +107,12 @@ def guard_run_config(
     if isinstance(config.model, Model):
         _meter_model(config.model, meter)
     provider = _MeteredProvider(config.model_provider, meter)
-    return dataclasses.replace(config, model_provider=provider, tool_error_formatter=format_error)
+    return dataclasses.replace(
+        config,
+        model_provider=provider,
+        tool_error_formatter=format_error,
+        tool_not_found_behavior="return_error_to_model",
+    )
 
 
 def _unguarded_team(agent: Any, seen: list[Any]) -> Iterator[Agent[Any]]:

@@ -13,7 +13,7 @@ from typing import Any
 from pydantic_ai import RunContext, exceptions
 from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
 from pydantic_ai.durable_exec import BaseDurabilityCapability
-from pydantic_ai.messages import ModelMessage, ModelResponse, ToolCallPart
+from pydantic_ai.messages import ModelMessage, ModelResponse, ToolCallPart, ToolReturn
 from pydantic_ai.models import Model, ModelRequestParameters, StreamedResponse
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.wrapper import WrapperModel
@@ -34,6 +34,7 @@ from agentguard import (
     ValidationError,
     feedback_for,
     model_session,
+    with_cautions,
 )
 from agentguard.integrations._models import DEFAULT_OUTPUT_CAP, ModelMeter, tokens
 from agentguard.integrations._tools import (
@@ -171,9 +172,11 @@ class _GuardedToolset(WrapperToolset[Any]):
             shown = to_jsonable_python(request.arguments, fallback=str)
             raise exceptions.ApprovalRequired({"arguments": shown})
 
+        cautions: list[str] = []
         try:
             with self.guards.scope(ctx.run_id):
-                return await call_tool(guarded, invoke, ctx.tool_call_id, decide)
+                value = await call_tool(guarded, invoke, ctx.tool_call_id, cautions, decide)
+            return _cautioned(value, cautions) if cautions else value
         except _OWN_FEEDBACK:
             raise
         except Exception as error:
@@ -182,7 +185,15 @@ class _GuardedToolset(WrapperToolset[Any]):
                 isinstance(error, ValidationError) and error.stage == "input"
             )
             feedback = exceptions.ModelRetry if is_correctable else exceptions.ToolFailed
-            raise feedback(feedback_for(error)) from error
+            raise feedback(with_cautions(feedback_for(error), cautions)) from error
+
+
+def _cautioned(value: Any, cautions: list[str]) -> Any:
+    if isinstance(value, str):
+        return with_cautions(value, cautions)
+    whole = value if isinstance(value, ToolReturn) else ToolReturn(value)
+    content = [whole.content] if isinstance(whole.content, str) else whole.content or ()
+    return dataclasses.replace(whole, content=[*content, *cautions])
 
 
 async def _opaque_tool(_context: RunContext[Any], /, **arguments: Any) -> Any:

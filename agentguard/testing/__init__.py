@@ -14,6 +14,7 @@ _MODULES = {
     "inject_faults": "faults",
     "isolated_state": "isolation",
     "FunctionModel": "models",
+    "SchemaModel": "models",
     "ScriptedModel": "models",
     "ReplayCase": "replay",
     "replay_cases": "replay",
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
     from agentguard.testing.clock import FakeClock
     from agentguard.testing.faults import Fault, HTTPFault, inject_faults
     from agentguard.testing.isolation import isolated_state
-    from agentguard.testing.models import FunctionModel, ScriptedModel
+    from agentguard.testing.models import FunctionModel, SchemaModel, ScriptedModel
     from agentguard.testing.replay import ReplayCase, replay_cases
     from agentguard.testing.swapping import override
 else:
@@ -47,6 +48,7 @@ __all__ = [
     "FunctionModel",
     "HTTPFault",
     "ReplayCase",
+    "SchemaModel",
     "ScriptedModel",
     "capture_calls",
     "inject_faults",

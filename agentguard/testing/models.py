@@ -1,15 +1,18 @@
 """Models for `run_agent` that need no network."""
 
 import copy
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Mapping
 from decimal import Decimal
 from typing import Any, TypeAlias
 
 from agentguard._support.kinds import kind_of
 from agentguard._support.locking import LOCK
 from agentguard.agent import Message, ModelReply, ToolRequest
+from agentguard.arguments.shapes import Shape
 from agentguard.core import settings
 from agentguard.errors import ConfigurationError
+from agentguard.testing.examples import example_of
 
 Step: TypeAlias = str | ToolRequest | list[ToolRequest] | ModelReply | Exception
 
@@ -71,3 +74,43 @@ class ScriptedModel(FunctionModel):
             raise ConfigurationError(f"the script has no more replies after its {len(steps)}")
 
         super().__init__(next_step, cost=cost)
+
+
+class SchemaModel(FunctionModel):
+    """A model that calls every tool once, with arguments made from its schema, and then answers.
+
+    Args:
+        answer: The final answer. By default, a JSON object with each tool's result.
+        arguments: By tool name, values to send in place of those that are made up.
+        cost: What each request costs, in US dollars.
+    """
+
+    def __init__(
+        self,
+        answer: str | None = None,
+        *,
+        arguments: Mapping[str, Mapping[str, Any]] | None = None,
+        cost: float | Decimal = 0,
+    ) -> None:
+        self._answer = answer
+        self._arguments = arguments or {}
+        super().__init__(self._next_step, cost=cost)
+
+    def _next_step(self, messages: list[Message], tools: list[dict[str, Any]]) -> Step:
+        schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in tools}
+        for name in self._arguments.keys() - schemas.keys():
+            raise ConfigurationError(f"arguments= names '{name}', which is none of the tools")
+        names: dict[str, str] = {}
+        results: dict[str, str] = {}
+        for message in messages:
+            if message["role"] == "user" and not message.get("is_correction"):
+                results.clear()
+            elif message["role"] == "tool":
+                results[names[message["tool_call_id"]]] = message["content"]
+            names |= {c["id"]: c["function"]["name"] for c in message.get("tool_calls") or ()}
+        if results or not schemas:
+            return json.dumps(results) if self._answer is None else self._answer
+        return [
+            ToolRequest(name, {**example_of(Shape.of(s), s), **self._arguments.get(name, {})})
+            for name, s in schemas.items()
+        ]

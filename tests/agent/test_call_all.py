@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from agentguard import ApprovalRequired, ConfigurationError, Toolbox, guard, session
+from agentguard import ApprovalRequired, ConfigurationError, Policy, Toolbox, guard, session
 from tests.support.llm_server import LLMServer, Reply
 
 PROMPT = [{"role": "user", "content": "Go"}]
@@ -80,7 +80,7 @@ def test_something_that_is_no_reply_is_a_mistake():
         Toolbox().call_all("Hello")
 
 
-def test_calls_run_at_once_in_the_session_and_answer_in_order(call_all):
+def test_read_only_calls_run_at_once_in_the_session_and_answer_in_order(call_all):
     everyone = threading.Barrier(3, timeout=20)
 
     def blocking(n: int):
@@ -92,7 +92,7 @@ def test_calls_run_at_once_in_the_session_and_answer_in_order(call_all):
 
     reply = chat(("blocking", {"n": 0}), ("waiting", {"n": 1}), ("blocking", {"n": 2}))
     with session() as run:
-        messages = call_all(Toolbox([blocking, waiting]), reply)
+        messages = call_all(Toolbox([blocking, waiting], Policy(read_only=True)), reply)
     assert [message["content"] for message in messages] == ["0", "1", "2"]
     assert run.usage.tool_calls == 3
 
@@ -108,7 +108,7 @@ def test_an_exit_signal_is_raised_once_the_other_calls_have_ended(call_all):
         ended.append(True)
 
     with pytest.raises(SystemExit):
-        call_all(Toolbox([leave, slow]), chat(("leave", ""), ("slow", "")))
+        call_all(Toolbox([leave, slow], Policy(read_only=True)), chat(("leave", ""), ("slow", "")))
     assert ended
 
 
@@ -126,7 +126,7 @@ class Shop:
             return threading.Lock()
 
         self.box = Toolbox([refund, email])
-        self.reply = chat(("refund", {"order": "A"}), ("email", ""), ("refund", {"order": "B"}))
+        self.reply = chat(("email", ""), ("refund", {"order": "A"}), ("refund", {"order": "B"}))
 
     def pause(self, call_all, **options):
         with pytest.raises(ApprovalRequired) as caught:
@@ -138,7 +138,7 @@ def test_one_error_carries_the_finished_calls_and_every_pending_approval(call_al
     shop = Shop()
     error = shop.pause(call_all)
     assert [waiting.arguments for waiting in error.pending] == [{"order": "A"}, {"order": "B"}]
-    assert [(seen.call_id, seen.ok) for seen in error.observations] == [("c1", True)]
+    assert [(seen.call_id, seen.ok) for seen in error.observations] == [("c0", True)]
     assert error.to_dict()["approval_ids"] == error.approval_ids
     assert shop.done == ["email"]
 
@@ -160,7 +160,7 @@ def test_a_pickled_pause_resumes_and_a_denied_call_is_answered(call_all):
     error.deny(error.approval_ids[0])
     with session(approved=error.approval_ids):
         messages = call_all(shop.box, shop.reply, resume=error)
-    assert "denied" in messages[0]["content"]
+    assert "denied" in messages[1]["content"]
     assert shop.done == ["email", "B"]
     with pytest.raises(ConfigurationError):
         call_all(shop.box, chat(("email", "")), resume=error)

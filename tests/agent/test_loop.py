@@ -216,7 +216,7 @@ class Paused:
         def email():
             self.done.append("email")
 
-        calls = [ToolRequest("refund", {"order": "A"}), ToolRequest("email")]
+        calls = [ToolRequest("email"), ToolRequest("refund", {"order": "A"})]
         self.model, self.tools = ScriptedModel(calls, "Done"), [refund, email]
         with pytest.raises(ApprovalRequired) as caught:
             run(self.model, self.tools, "Refund A")

@@ -164,7 +164,7 @@ def test_bad_arguments_get_every_problem_and_what_was_expected():
     assert "secret" not in seen.text
 
 
-@pytest.mark.parametrize("name", ["ad", "ADD", "functions.add"])
+@pytest.mark.parametrize("name", ["ad", "ADDS", "other.add"])
 def test_an_unknown_tool_gets_the_nearest_name_the_list_and_leave_to_stop(name, events):
     seen = Toolbox([add, echo]).call(name, {})
     assert isinstance(seen.error, UnknownToolError)
@@ -363,7 +363,7 @@ def test_mistakes_in_setting_up_are_reported():
         lambda: Toolbox(add),
         lambda: Toolbox(["add"]),
         lambda: Toolbox(max_result_lenght=500),
-        lambda: Toolbox().schemas("gemini"),
+        lambda: Toolbox().schemas("cohere"),
         lambda: Toolbox([needs_context]).call("needs_context"),
     ):
         with pytest.raises(ConfigurationError):

@@ -5,10 +5,12 @@ from collections.abc import Mapping
 from typing import Any, Unpack
 
 from agentguard.agent import transcript
+from agentguard.agent.media import Attachment
 from agentguard.agent.metering import Model, Schemas
 from agentguard.agent.models import adapter
 from agentguard.agent.replies import result_block, text_of
 from agentguard.agent.schemas import in_form
+from agentguard.agent.stops import stop_of
 from agentguard.agent.transcript import Message
 from agentguard.policy import Options
 
@@ -55,9 +57,10 @@ def _definition(name: str, parameters: dict[str, Any], description: str = "") ->
 def _turns(messages: list[Message]) -> list[Message]:
     """Return alternating turns, none of them empty, as the API demands."""
     turns: list[Message] = []
+    ids = _Ids()
     for message in messages:
         role = "assistant" if message["role"] == "assistant" else "user"
-        blocks = [] if message["role"] in _FOR_THE_SYSTEM else _blocks(message)
+        blocks = [] if message["role"] in _FOR_THE_SYSTEM else _blocks(message, ids)
         if turns and turns[-1]["role"] == role:
             turns[-1]["content"] += blocks
         elif blocks:
@@ -65,34 +68,54 @@ def _turns(messages: list[Message]) -> list[Message]:
     return turns
 
 
-def _blocks(message: Message) -> list[dict[str, Any]]:
+class _Ids:
+    """Another provider's ids may repeat, or hold characters that this API refuses."""
+
+    def __init__(self) -> None:
+        self._taken: set[str] = set()
+        self._unanswered: dict[str | None, list[str]] = {}
+
+    def of_call(self, call_id: str | None) -> str:
+        safe = re.sub(r"[^A-Za-z0-9_-]", "_", call_id or "call")
+        while safe in self._taken:
+            safe += f"_{len(self._taken)}"
+        self._taken.add(safe)
+        self._unanswered.setdefault(call_id, []).append(safe)
+        return safe
+
+    def of_result(self, call_id: str | None) -> str | None:
+        waiting = self._unanswered.get(call_id)
+        return waiting.pop(0) if waiting else call_id
+
+
+def _blocks(message: Message, ids: _Ids) -> list[dict[str, Any]]:
     content = message.get("content")
     if message["role"] == "tool":
-        is_error = bool(message.get("is_error"))
-        return [result_block(_safe_id(message["tool_call_id"]), text_of(content), is_error)]
-    blocks = list(message.get("native", {}).get("anthropic", ()))
+        call_id, is_error = ids.of_result(message["tool_call_id"]), bool(message.get("is_error"))
+        attachments = [Attachment(**each) for each in message.get("attachments", ())]
+        return [result_block(call_id, text_of(content), is_error, attachments)]
+    calls = (
+        {"type": "tool_use", "id": ids.of_call(call.id), "name": name, "input": arguments}
+        for call in transcript.calls_in(message)
+        for name, arguments in [adapter.as_sent_back(call)]
+    )
+    kept = message.get("native", {}).get("anthropic", ())
+    placed = (next(calls, None) if block["type"] == "tool_use" else block for block in kept)
+    blocks = [block for block in placed if block]
     if isinstance(content, list):
         blocks += content
-    elif content and content.strip():
+    elif content and content.strip() and all(block["type"] != "text" for block in kept):
         blocks.append({"type": "text", "text": content})
-    for call in transcript.calls_in(message):
-        name, arguments = adapter.as_sent_back(call)
-        blocks.append(
-            {"type": "tool_use", "id": _safe_id(call.id), "name": name, "input": arguments}
-        )
-    return blocks
-
-
-def _safe_id(call_id: str | None) -> str:
-    """Another provider's id, from before a fallback, may hold characters that this API refuses."""
-    return re.sub(r"[^A-Za-z0-9_-]", "_", call_id or "")
+    return [*blocks, *calls]
 
 
 def _to_keep(response: Any) -> dict[str, Any]:
-    """The API refuses a tool's result unless the thinking behind its call comes back too."""
-    thinking = [
-        block.model_dump(exclude_none=True)
+    """A turn goes on only if its thinking and its server's tools come back, each in its place."""
+    blocks = [
+        {"type": "tool_use"} if block.type == "tool_use" else block.model_dump(exclude_none=True)
         for block in response.content or ()
-        if block.type in ("thinking", "redacted_thinking")
+        if block.type != "text" or block.text.strip()
     ]
-    return {"anthropic": thinking} if thinking and response.stop_reason == "tool_use" else {}
+    goes_on = {"type": "tool_use"} in blocks or stop_of(response.stop_reason) == "paused"
+    is_plain = all(block["type"] in ("text", "tool_use") for block in blocks)
+    return {"anthropic": blocks} if goes_on and not is_plain else {}

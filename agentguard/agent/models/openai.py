@@ -12,7 +12,7 @@ from agentguard.agent.transcript import Message
 from agentguard.policy import Options
 
 _OPENAIS_OWN = re.compile(r"(?:^|[/:])(?:gpt-\d|o\d)")
-_REASONING = ("reasoning_content", "reasoning_details")
+_REASONING = ("reasoning_content", "reasoning_details", "reasoning", "extra_content")
 
 
 def openai_model(
@@ -85,4 +85,4 @@ def _to_keep(response: Any) -> dict[str, Any]:
 
 
 def _extras(part: Any, names: tuple[str, ...]) -> dict[str, Any]:
-    return {name: value for name in names if (value := getattr(part, name, None))}
+    return {name: value for name in names if (value := getattr(part, name, None)) is not None}

@@ -32,6 +32,8 @@ def text_model(model: Model) -> Model:
             said = as_reply(await model(plain, []) if is_async else model(plain, []))
         else:
             said = await counted(plain, [])
+        if said.stop in ("refused", "failed", "paused"):
+            return replace(said, tool_calls=())
         reply = parse(said.text, _sole_parameters(tools), said.cut_off)
         return replace(reply, usage=said.usage, cut_off=said.cut_off)
 
@@ -76,8 +78,8 @@ def _spelt(message: Message) -> str:
 
 
 def _sole_parameters(tools: Schemas) -> dict[str, str]:
-    """Return, for each tool that needs just one string, that parameter's name."""
-    sole = {}
+    """Return, for each tool, the name of the one string that it needs, or else nothing."""
+    sole = {tool["function"]["name"]: "" for tool in tools}
     for tool in tools:
         schema = tool["function"]["parameters"]
         properties = schema.get("properties", {})
