@@ -154,10 +154,11 @@ def _mend_calls(request: AgentRequest[Any], response: Any) -> Any:
         for broken in list(reply.invalid_tool_calls):
             if (name := repaired_name(broken["name"] or "", names)) not in names:
                 continue  # It may be the structured answer, which LangChain deals with.
+            text = (broken["args"] or "").strip() or "{"  # Text that never began was cut off.
             try:
-                arguments = read_arguments(name, broken["args"])
+                arguments = read_arguments(name, text)
             except ValidationError:
-                arguments = {_UNREADABLE: broken["args"]}
+                arguments = {_UNREADABLE: text}
             reply.invalid_tool_calls.remove(broken)
             reply.tool_calls.append(
                 tool_call(name=name, args=arguments, id=broken["id"] or uuid.uuid4().hex)

@@ -34,7 +34,9 @@ def test_the_model_reads_a_caution_with_a_result_or_an_error(framework):
     assert all("This may be stale." in text for text in read)
 
 
-@pytest.mark.parametrize(("sent", "read"), [('{"query": "tea",}', "tea"), ('{"query', "cut off")])
+@pytest.mark.parametrize(
+    ("sent", "read"), [('{"query": "tea",}', "tea"), ('{"query', "cut off"), (None, "cut off")]
+)
 def test_a_call_that_langchain_cannot_parse_is_answered(sent, read):
     class Model(GenericFakeChatModel):
         def bind_tools(self, tools, **settings):
