@@ -57,6 +57,11 @@ from agentguard.sessions import current_session, session
 _LAZY = {
     "approval_check": "agentguard.adapting",
     "argument_checker": "agentguard.adapting",
+    "error_lines": "agentguard.adapting",
+    "read_arguments": "agentguard.adapting",
+    "repaired_name": "agentguard.adapting",
+    "result_content": "agentguard.adapting",
+    "with_cautions": "agentguard.adapting",
     "model_session": "agentguard.adapting",
     "Recorder": "agentguard.observability.recorder",
     "Observation": "agentguard.agent",
@@ -73,7 +78,16 @@ _LAZY = {
 }
 
 if TYPE_CHECKING:
-    from agentguard.adapting import approval_check, argument_checker, model_session
+    from agentguard.adapting import (
+        approval_check,
+        argument_checker,
+        error_lines,
+        model_session,
+        read_arguments,
+        repaired_name,
+        result_content,
+        with_cautions,
+    )
     from agentguard.agent import Observation, RunResult, Toolbox, arun_agent, run_agent
     from agentguard.observability.recorder import Recorder
     from agentguard.observability.stats import stats
@@ -154,10 +168,14 @@ __all__ = [
     "current_call",
     "current_session",
     "ensure_guarded",
+    "error_lines",
     "feedback_for",
     "guard",
     "model_session",
+    "read_arguments",
     "register_client",
+    "repaired_name",
+    "result_content",
     "run_agent",
     "session",
     "signal_in",
@@ -165,4 +183,5 @@ __all__ = [
     "stats",
     "tool_of",
     "trust_prompt",
+    "with_cautions",
 ]

@@ -13,7 +13,7 @@ from typing import Any
 from pydantic_ai import RunContext, exceptions
 from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
 from pydantic_ai.durable_exec import BaseDurabilityCapability
-from pydantic_ai.messages import ModelMessage, ModelResponse, ToolCallPart
+from pydantic_ai.messages import ModelMessage, ModelResponse, ToolCallPart, ToolReturn
 from pydantic_ai.models import Model, ModelRequestParameters, StreamedResponse
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.wrapper import WrapperModel
@@ -35,12 +35,14 @@ from agentguard import (
     feedback_for,
     model_session,
     trust_prompt,
+    with_cautions,
 )
 from agentguard.integrations._models import DEFAULT_OUTPUT_CAP, ModelMeter, tokens
 from agentguard.integrations._tools import (
     Overrides,
     ToolGuards,
     call_tool,
+    concerns_about,
     raise_if_for_the_program,
 )
 
@@ -169,13 +171,16 @@ class _GuardedToolset(WrapperToolset[Any]):
         def decide(request: ApprovalRequired) -> bool:
             if ctx.tool_call_approved:
                 return True
+            why = concerns_about(request).strip()
             shown = to_jsonable_python(request.arguments, fallback=str)
-            raise exceptions.ApprovalRequired({"arguments": shown})
+            raise exceptions.ApprovalRequired({"arguments": shown} | ({"why": why} if why else {}))
 
+        cautions: list[str] = []
         try:
             with self.guards.scope(ctx.run_id):
                 trust_prompt(_users_turns(ctx))
-                return await call_tool(guarded, invoke, ctx.tool_call_id, decide)
+                value = await call_tool(guarded, invoke, ctx.tool_call_id, cautions, decide)
+            return _cautioned(value, cautions) if cautions else value
         except _OWN_FEEDBACK:
             raise
         except Exception as error:
@@ -184,7 +189,15 @@ class _GuardedToolset(WrapperToolset[Any]):
                 isinstance(error, ValidationError) and error.stage == "input"
             )
             feedback = exceptions.ModelRetry if is_correctable else exceptions.ToolFailed
-            raise feedback(feedback_for(error)) from error
+            raise feedback(with_cautions(feedback_for(error), cautions)) from error
+
+
+def _cautioned(value: Any, cautions: list[str]) -> Any:
+    if isinstance(value, str):
+        return with_cautions(value, cautions)
+    whole = value if isinstance(value, ToolReturn) else ToolReturn(value)
+    content = [whole.content] if isinstance(whole.content, str) else whole.content or ()
+    return dataclasses.replace(whole, content=[*content, *cautions])
 
 
 def _users_turns(ctx: RunContext[Any]) -> list[dict[str, Any]]:

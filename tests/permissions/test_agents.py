@@ -8,10 +8,11 @@ from langchain_core.messages import HumanMessage, ToolMessage
 from langgraph.types import Command
 from pydantic_ai import ToolReturn
 
-from agentguard import Policy, Toolbox, Trusted, guard, run_agent, session
+from agentguard import Approval, Policy, Toolbox, Trusted, guard, run_agent, session
 from agentguard._support.prompts import users_words
 from agentguard.agent import ToolRequest
 from agentguard.core.origin import models_call_id
+from agentguard.integrations._tools import concerns_about
 from agentguard.testing import ScriptedModel
 from tests.integrations.conftest import framework  # noqa: F401
 from tests.integrations.drivers import (
@@ -22,6 +23,7 @@ from tests.integrations.drivers import (
     PydanticAI,
     frameworks,
 )
+from tests.support.kinds import attempt
 
 ONLY_TRUSTED = {"say": Policy(allow={"word": Trusted()})}
 
@@ -122,3 +124,23 @@ def test_the_users_words_are_found_in_both_providers_forms():
         {"role": "user", "content": "g"},
     ]
     assert list(users_words(conversation)) == ["a", "e"]
+
+
+@on(PydanticAI, LangChain, OpenAIAgents)
+def test_a_breach_uses_the_frameworks_own_pause(framework):  # noqa: F811
+    @framework.tool
+    def say(word: str) -> str:
+        return word
+
+    asked, approval = [], Approval(lambda call: False, on_breach=True)
+    agent = framework.agent([say], Policy(allow={"word": Trusted()}, approval=approval))
+    script = [("say", {"word": word}) for word in ("Go", "Stop")]
+    assert agent.run(script, lambda *call: asked.append(call) or True) == ["Go", "Stop"]
+    assert len(asked) == 1
+
+
+def test_the_person_reads_which_value_and_why():
+    tool = guard(lambda to: None, allow={"to": Trusted()}, approval=Approval(on_breach=True))
+    assert concerns_about(attempt(tool, "eve\n")) == (
+        " Its 'to' is \"eve\\n\", which did not come from the user or from a trusted tool."
+    )
