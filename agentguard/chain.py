@@ -112,14 +112,13 @@ def _layers(tool: Tool) -> Iterator[Any]:
     spending = Spending(get("budget") or (), tool)
     requesters = [gate.requester(tool) for gate in gates if isinstance(gate, Gate)]
     admission = Admission([*requesters, spending], tool, always_holds=bool(inside))
-    ask = approval.hold if (approval := get("approval")) and approval.on_breach else None
     trusting = get("trusted_result") and permissions.TrustResults()
 
     yield LoopGuard()  # Outside validation, so that it sees invalid calls too.
     yield tool.validation
     yield get("custom_validators") and CustomValidators(tool.options["custom_validators"])
     yield from (layer for layer in own if layer not in per_attempt)
-    yield get("allow") and permissions.Permissions(tool, ask)
+    yield get("allow") and permissions.Permissions(tool)
     yield not tool.is_stream and get("redact")
     yield get("fallback") and Fallback(_fallbacks(tool), Admission([spending], tool).check)
     yield not tool.is_stream and trusting  # Its cached results count, and a fallback's do not.

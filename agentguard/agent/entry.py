@@ -18,6 +18,7 @@ from agentguard.core.origin import called_by_model
 from agentguard.core.sync import CarriedStopIteration
 from agentguard.errors import AgentGuardError, ApprovalRequired, ConfigurationError
 from agentguard.guard import tool_of
+from agentguard.layers.permissions import Permissions
 
 MAX_ITEMS = 10_000
 """How many items of a stream are collected."""
@@ -101,7 +102,11 @@ class Entry:
                 call = new_call(self.tool, (*receiver, *args), kwargs)
                 if self.tool.validation:
                     self.tool.validation.examine(call)
-                await self.tool.options["approval"].wrap(hold, self.tool)(call)
+                handler = self.tool.options["approval"].wrap(hold, self.tool)
+                if self.tool.options.get("allow"):
+                    handler = Permissions(self.tool).wrap(handler, self.tool)
+                if call.session is None or call.session.allows(self.tool):
+                    await handler(call)
         except ApprovalRequired as request:
             return request
         except (_Held, AgentGuardError, ConfigurationError):

@@ -1,10 +1,11 @@
 """Makes the guarded twin of one `FunctionTool` of the OpenAI Agents SDK."""
 
+import contextlib
 import contextvars
 import copy
 import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from agents import (
@@ -152,7 +153,8 @@ class _Calls:
             context, call_id, tool_name=self._tool.name, tool_arguments=text
         )
         try:
-            return bool(await self._guarded.needs_approval(of_call, text))
+            with self._scope(context):
+                return bool(await self._guarded.needs_approval(of_call, text))
         except Exception:
             return False  # The call meets the same error, and its guard still demands approval.
 
@@ -166,9 +168,7 @@ class _Calls:
         token = _RUNNING.set(tool)
         try:
             invoke = functools.partial(guarded.invoke, context, self._repair(arguments))
-            # All contexts of a run share its usage, which is the only mark of the run.
-            with self._guards.scope(id(context.usage), context.usage):
-                trust_prompt(context.turn_input)
+            with self._scope(context):
                 value = await call_tool(
                     guarded.function, invoke, context.tool_call_id, cautions, decide
                 )
@@ -180,6 +180,13 @@ class _Calls:
             return with_cautions(await self._feedback(context, error), cautions)
         finally:
             _RUNNING.reset(token)
+
+    @contextlib.contextmanager
+    def _scope(self, context: RunContextWrapper[Any]) -> Iterator[None]:
+        # All contexts of a run share its usage, which is the only mark of the run.
+        with self._guards.scope(id(context.usage), context.usage):
+            trust_prompt(context.turn_input)
+            yield
 
     def _repair(self, text: str) -> str:
         schema = self._guarded.schema or self._tool.params_json_schema

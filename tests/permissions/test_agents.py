@@ -8,7 +8,7 @@ from langchain_core.messages import HumanMessage, ToolMessage
 from langgraph.types import Command
 from pydantic_ai import ToolReturn
 
-from agentguard import Approval, Policy, Toolbox, Trusted, guard, run_agent, session
+from agentguard import Approval, Policy, Toolbox, Trusted, Within, guard, run_agent, session
 from agentguard._support.prompts import users_words
 from agentguard.agent import ToolRequest
 from agentguard.core.origin import models_call_id
@@ -144,3 +144,19 @@ def test_the_person_reads_which_value_and_why():
     assert concerns_about(attempt(tool, "eve\n")) == (
         " Its 'to' is \"eve\\n\", which did not come from the user or from a trusted tool."
     )
+
+
+def test_all_the_breaches_of_one_reply_are_asked_about_at_once(tmp_path):
+    ran, approval = [], Approval(lambda call: False, on_breach=True)
+
+    @guard(allow={"path": Within(tmp_path / "inside")}, approval=approval)
+    def delete(path: str) -> None:
+        ran.append(Path(path).name)
+
+    paths = [f"{tmp_path}/inside/{name}" for name in ("../a", "b", "../c")]
+    model = ScriptedModel([ToolRequest("delete", {"path": path}) for path in paths], "Done")
+    pause = attempt(run_agent, model, [delete], "Tidy up")
+    assert (len(pause.approval_ids), ran) == (2, [])
+    with session(approved=pause.approval_ids):
+        run_agent(model, [delete], messages=pause.messages)
+    assert ran == ["a", "b", "c"]

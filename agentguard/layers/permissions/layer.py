@@ -1,7 +1,7 @@
 """Judges a call's arguments by their rules, and refuses it or has a person asked."""
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from agentguard import kit
@@ -14,27 +14,23 @@ _MAX_DEPTH = 64
 
 
 class Permissions:
-    """One tool's rules.
+    """The rules in one tool's `allow=`."""
 
-    Args:
-        tool: The tool, with `allow=` among its options.
-        ask: Wraps a handler so that a person approves each call first, if one is to be asked.
-    """
-
-    def __init__(self, tool: Tool, ask: Callable[[Handler, Tool], Handler] | None = None) -> None:
+    def __init__(self, tool: Tool) -> None:
         self._checks = [
             _Check(Place(text, tool), rule) for text, rule in tool.options["allow"].items()
         ]
         # The others must judge the values that the tool will get.
         self._checks.sort(key=lambda check: not check.rule.rewrites)
-        self._ask = None if tool.observing else ask
         for check in self._checks:
             kit.require_callable_from(tool, "a rule", *check.rule.callbacks)
         needs_session = any(check.rule.needs_session for check in self._checks)
         self.exposure = kit.lost_sessions.SCOPES if needs_session else 0
 
     def wrap(self, inner: Handler, tool: Tool) -> Handler:
-        once_approved = self._ask and self._ask(inner, tool)
+        approval = tool.options.get("approval")
+        asks = approval and approval.on_breach and not tool.observing
+        once_approved = approval.hold(inner, tool) if approval and asks else None
 
         async def run(call: ToolCall) -> Any:
             if breaches := await self.examine(call):
