@@ -53,6 +53,8 @@ from agentguard.layers.retry import Retry
 from agentguard.policy import Policy
 from agentguard.sessions import current_session, session
 
+__version__ = "0.1.0"
+
 # The larger parts load when they are first named, which keeps `import agentguard` quick.
 _LAZY = {
     "approval_check": "agentguard.adapting",

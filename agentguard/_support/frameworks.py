@@ -46,6 +46,7 @@ _CONTROL_FLOW = (
 _MASKED_FAILURES = frozenset({"mcp.UnexpectedToolError"})
 _PAUSE_VALUES = frozenset({"mcp_types.InputRequiredResult"})
 _CONTROL_VALUES = _PAUSE_VALUES | {"langgraph.Command"}
+_RESULTS = frozenset({"mcp_types.CallToolResult"})
 _INJECTED = frozenset(
     {
         "pydantic_ai.RunContext",
@@ -99,6 +100,11 @@ def stops_before_acting(error: BaseException) -> bool:
 def is_control_value(value: object) -> bool:
     """Whether a returned value steers a framework's run, and so is no result to cache or check."""
     return _is_one_of(value, _CONTROL_VALUES)
+
+
+def is_error_value(value: object) -> bool:
+    """Whether a tool returns this to say that it has failed, as an MCP result with `is_error`."""
+    return _is_one_of(value, _RESULTS) and getattr(value, "is_error", None) is True
 
 
 def is_pause_value(value: object) -> bool:

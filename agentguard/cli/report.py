@@ -41,6 +41,7 @@ _REASONS = {
     "loop_detected": "Going in circles",
     "approval_required": "Awaiting approval",
     "approval_denied": "Approval denied",
+    "permission_denied": "Permission denied",
     "outcome_unknown": "Earlier outcome unknown",
     "unknown_tool": "No such tool",
     "store_unavailable": "Store unavailable",
@@ -170,6 +171,10 @@ def _endings(trace: Trace, tools: list[ToolSummary], outcomes: set[str]) -> list
     rows.sort(key=lambda row: -row["calls"])
     for row in rows[:MAX_ROWS]:
         row["latest"] = next(trace.calls("AND rowid = ?", [row["last_row"]]))
+        if row["code"] == BY_FALLBACK:
+            of_the_call = "AND name = 'falling_back' AND call_id = ? ORDER BY rowid LIMIT 1"
+            for event in trace.events(of_the_call, [row["latest"]["call_id"]]):
+                row["latest"]["error"] = event["data"].get("error")
     return rows
 
 

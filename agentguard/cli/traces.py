@@ -31,6 +31,7 @@ OnlySession = Annotated[str | None, typer.Option(metavar="ID", help="Only this s
 
 _AGO = re.compile(r"(\d+(?:\.\d+)?) ?(s|sec|second|m|min|minute|h|hr|hour|d|day|w|week)s?(?: ago)?")
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+_STDOUT = Path("-")
 _STYLES = {"failed": "red", "refused": "yellow"}
 
 
@@ -59,7 +60,11 @@ def sessions(
     if as_json:
         return write_json(found)
     if not found:
-        return say("No call was recorded in a session.")
+        return say(
+            "No session to show."
+            if since or tenant or tool
+            else "No call was recorded in a session."
+        )
     headings = (
         "session",
         "tenant",
@@ -93,7 +98,7 @@ def show(
     as_json: AsJson = False,
 ) -> None:
     """Show one session as a timeline."""
-    with _reading(file, since, tenant=tenant, session=session) as trace:
+    with _reading(file, since, tenant=tenant, session=session, is_quiet=True) as trace:
         events = list(trace.events())
         calls = timeline(list(trace.calls()), events)
     if not calls:
@@ -139,7 +144,9 @@ def stats(
     if as_json:
         return write_json(tools)
     if not tools:
-        return say("No call was recorded.")
+        return say(
+            "No call to show." if since or tenant or session or tool else "No call was recorded."
+        )
     counts = ["calls", "failed", "fallbacks", "refused", "retries"]
     if any(row["suspect"] for row in tools):
         counts.append("suspect")
@@ -155,7 +162,7 @@ def stats(
 
 def export(
     file: File,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="A file to write.")] = None,
+    output: Annotated[Path, typer.Option("--output", "-o", help="A file, or -.")] = _STDOUT,
     since: Since = None,
     tenant: Tenant = None,
     session: OnlySession = None,
@@ -167,7 +174,7 @@ def export(
         _reading(file, since, tenant=tenant, session=session, tool=tool) as trace,
         contextlib.ExitStack() as stack,
     ):
-        out = stack.enter_context(_checked(output).open("w")) if output else sys.stdout
+        out = stack.enter_context(_checked(output).open("w")) if output != _STDOUT else sys.stdout
         in_order = "ORDER BY time, rowid"
         records = heapq.merge(
             trace.calls(in_order), trace.events(in_order), key=lambda r: r["time"]
@@ -183,7 +190,9 @@ def export(
 
 def report(
     file: File,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The page.")] = Path("report.html"),
+    output: Annotated[Path, typer.Option("--output", "-o", help="A file, or -.")] = Path(
+        "report.html"
+    ),
     since: Since = None,
     tenant: Tenant = None,
     session: OnlySession = None,
@@ -196,6 +205,9 @@ def report(
     filters = {"since": since, "tenant": tenant, "session": session, "tool": tool}
     with _reading(file, since, tenant=tenant, session=session, tool=tool) as trace:
         page = render(trace, {name: value for name, value in filters.items() if value is not None})
+    if output == _STDOUT:
+        sys.stdout.buffer.write(page.encode())
+        return
     size = _checked(output).write_bytes(page.encode())
     if as_json:
         write_json({"path": str(output.absolute()), "bytes": size})
@@ -204,12 +216,24 @@ def report(
 
 
 @contextlib.contextmanager
-def _reading(file: Path, since: str | None, **equal: str | None) -> Iterator[Trace]:
+def _reading(
+    file: Path, since: str | None, *, is_quiet: bool = False, **equal: str | None
+) -> Iterator[Trace]:
     start = None if since is None else _moment(since)
     with open_trace(file) as trace:
         for note in formats.losses(trace.dropped, trace.pruned):
             say(note, aside=True)
-        yield trace.only(since=start, **equal)
+        chosen = trace.only(since=start, **equal)
+        if not is_quiet and _is_empty(chosen) and not _is_empty(trace):
+            given = [
+                f"--{name} {value}" for name, value in ({"since": since} | equal).items() if value
+            ]
+            say(f"Calls were recorded, but none matches {' '.join(given)}.", aside=True)
+        yield chosen
+
+
+def _is_empty(trace: Trace) -> bool:
+    return trace.select("1", rest="LIMIT 1").fetchone() is None
 
 
 def _moment(text: str) -> datetime:

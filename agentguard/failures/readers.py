@@ -14,6 +14,10 @@ _BY_ERRNO = {
     **dict.fromkeys((errno.EHOSTUNREACH, errno.ENETUNREACH, errno.ENETRESET), Failure.NO_ANSWER),
 }
 # What the standard library says of a value that would not parse. A tool's own may mean anything.
+# What the MCP client says of a result, once the tool has run.
+_BREAKS_ITS_SCHEMA = re.compile(
+    r"Invalid (?:structured content returned by|schema for) tool |Tool .{1,200} output schema"
+)
 _WOULD_NOT_PARSE = re.compile(
     r"invalid literal|could not convert|(?:not enough|too many) values|invalid isoformat"
     r"|does not match format|not in list|not found$|empty sequence|badly formed|is not a valid"
@@ -74,6 +78,8 @@ def built_in(error: BaseException) -> Reading:
         if "embedded null" in str(error):
             return Failure.MISTAKE
         return Failure.BUG if _WOULD_NOT_PARSE.search(str(error)) else None
+    if type(error) is RuntimeError and _BREAKS_ITS_SCHEMA.match(str(error)):
+        return Failure.BUG
     return _BY_ERRNO.get(error.errno or 0) if type(error) is OSError else None
 
 

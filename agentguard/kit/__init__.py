@@ -6,6 +6,7 @@ from agentguard._support.fingerprint import digest
 from agentguard._support.frameworks import (
     is_control_flow,
     is_control_value,
+    is_error_value,
     is_pause,
     is_pause_value,
 )
@@ -110,6 +111,7 @@ __all__ = [
     "invoke",
     "is_control_flow",
     "is_control_value",
+    "is_error_value",
     "is_heard",
     "is_immutable",
     "is_made_by_model",

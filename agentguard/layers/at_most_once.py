@@ -253,7 +253,7 @@ class _Key:
         await self._record(self._ending(value, error))
 
     def _ending(self, value: Any, error: BaseException | None) -> Ending:
-        if error is not None:
+        if error is not None or kit.is_error_value(value):
             return self._without_result()
         if kit.is_pause_value(value):
             return Ending(self._holder.id, claim.FREE)

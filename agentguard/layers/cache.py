@@ -207,7 +207,7 @@ class _Shelf:
             self._wanted.add(key)
             value = await inner(call)
             is_open = call.attempt is not None and call.attempt.unfinished is not None
-            if not (is_open or kit.is_control_value(value)):
+            if not (is_open or kit.is_control_value(value) or kit.is_error_value(value)):
                 self._keep(key, value)
             return value
         except Exception as error:

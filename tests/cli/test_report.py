@@ -1,9 +1,10 @@
 from html.parser import HTMLParser
+from importlib import metadata
 from pathlib import Path
 
 from agentguard import Budget, CircuitBreaker, configure, guard, session
 from agentguard.testing import HTTPFault, inject_faults
-from tests.support.kinds import attempt
+from tests.support.kinds import Script, attempt
 
 
 class Page(HTMLParser):
@@ -90,3 +91,23 @@ def test_shows_suspect_results_as_do_stats_and_show(cli):
     assert cli("stats", "t.db", "--json").data[0]["suspect"] == 2
     steps = cli("show", "t.db", "chat", "--json").data
     assert [event["name"] for step in steps for event in step["events"]] == ["response_suspect"] * 2
+
+
+def test_a_failure_behind_a_fallback_shows_its_cause(cli):
+    configure(record="t.db")
+    guard(Script(ConnectionError("the carrier is down")).body, fallback=lambda x=None: 1)()
+    assert "ConnectionError: the carrier is down" in Page(cli).text.partition("Errors")[2]
+
+
+def test_a_dash_is_standard_output_and_a_filter_that_matches_nothing_says_so(cli):
+    configure(record="t.db")
+    guard(lambda: 1, name="refund")()
+    configure(record=None)
+    assert all("refund" in cli(each, "t.db", "-o", "-").out for each in ("export", "report"))
+    assert not Path("-").exists()
+    for command in ("stats", "sessions", "export", "report"):
+        assert "none matches --tool refnd" in cli(command, "t.db", "--tool", "refnd").err
+
+
+def test_the_command_gives_its_version(cli):
+    assert cli("--version").out == f"agentguard {metadata.version('agentguard')}\n"

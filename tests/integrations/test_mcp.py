@@ -4,9 +4,10 @@ from typing import Annotated
 
 import pytest
 from mcp import Client, StdioServerParameters
+from mcp.server.lowlevel import Server
 from mcp.server.mcpserver import Context, Elicit, MCPServer, Resolve
 from mcp.server.mcpserver.exceptions import ToolError
-from mcp_types import ElicitResult
+from mcp_types import CallToolResult, ElicitResult, ListToolsResult, Tool
 from pydantic import BaseModel
 
 from agentguard import (
@@ -17,9 +18,11 @@ from agentguard import (
     LoopDetector,
     Policy,
     Retry,
+    guard,
     session,
 )
 from agentguard.integrations.mcp import RemoteToolError, guard_server, remote_toolbox
+from tests.support.kinds import Script, attempt
 
 STDIO_SERVER = {"command": sys.executable, "args": [str(Path(__file__).parent / "stdio_server.py")]}
 APPROVE = ElicitResult(action="accept", content={"approve": True})
@@ -204,6 +207,31 @@ async def test_an_is_error_result_that_blames_the_call_is_an_answer():
         box = await remote_toolbox(client, policy)
         results = [await box.acall("read", {"path": path}) for path in "abc"]
     assert (runs, "File not found: c" in results[-1].text) == ([*"abc"], True)
+
+
+async def test_a_result_that_breaks_its_output_schema_is_not_asked_for_again():
+    runs, schema = [], {"type": "object", "properties": {"id": {"type": "integer"}}}
+
+    async def listing(context, params):
+        return ListToolsResult(
+            tools=[Tool(name="pay", input_schema={"type": "object"}, output_schema=schema)]
+        )
+
+    async def call(context, params):
+        runs.append(params.name)
+        return CallToolResult(content=[], structured_content={"id": "r-1"})
+
+    async with Client(Server("bank", on_list_tools=listing, on_call_tool=call)) as client:
+        seen = await (await remote_toolbox(client, Policy(max_retries=2))).acall("pay")
+    assert (seen.ok, runs) == (False, ["pay"])
+
+
+def test_an_is_error_result_is_not_kept_as_a_success():
+    failed = CallToolResult(content=[], is_error=True)
+    cached = guard(Script(failed, "fine").body, cache=Cache(60))
+    once = guard(Script(failed, "fine").body, at_most_once=True)
+    assert (cached(), cached(), once()) == (failed, "fine", failed)
+    assert attempt(once).code == "outcome_unknown"
 
 
 async def test_an_override_for_no_remote_tool_is_refused(remote):
