@@ -11,12 +11,12 @@ import typer
 from agentguard.algorithms import claim
 from agentguard.algorithms.circuit import CLOSED, Circuit, CircuitRules
 from agentguard.algorithms.claim import Claim, Ending
-from agentguard.algorithms.ledger import Allowance, Ledger
+from agentguard.algorithms.ledger import RESOURCES, Allowance, Ledger
 from agentguard.algorithms.machine import DAY
 from agentguard.cli.formats import counted, money, to_second
 from agentguard.cli.terminal import AsJson, CommandError, say, write_json, write_table
 from agentguard.core import settings
-from agentguard.core.usage import Usage
+from agentguard.core.usage import Amounts, Remaining, Usage, to_dollars, to_picos
 from agentguard.observability.trace import moment
 from agentguard.stores.opening import ENVIRONMENT_VARIABLE, MEMORY, open_store
 from agentguard.stores.shared import SharedStore
@@ -33,6 +33,7 @@ Url = Annotated[
     ),
 ]
 Key = Annotated[str, typer.Argument(help="As `store list` shows it.")]
+Dollars = Annotated[float, typer.Argument(help="In US dollars.")]
 
 # A store keeps states and not their settings, and a reset does not depend on them.
 _ANY_CIRCUIT = CircuitRules(1, DAY, 1, None, 1, 1)
@@ -85,6 +86,16 @@ def reset(key: Key, url: Url = "", as_json: AsJson = False) -> None:
     _confirm(as_json, {"key": key, "action": "reset", "was": was}, f"Reset {key} ({_told(was)}).")
 
 
+def credit(key: Key, dollars: Dollars, url: Url = "", as_json: AsJson = False) -> None:
+    """Raise what a budget has left, until its period ends."""
+    _amend(_opened(url), key, "credit", (0, to_picos("the credit", dollars)), as_json)
+
+
+def charge(key: Key, dollars: Dollars, url: Url = "", as_json: AsJson = False) -> None:
+    """Add spend that was made elsewhere to a budget."""
+    _amend(_opened(url), key, "charge", (to_picos("the charge", dollars), 0), as_json)
+
+
 def resolve(
     key: Key,
     result: Annotated[str, typer.Option(metavar="JSON", help="What duplicates get.")] = "null",
@@ -124,6 +135,20 @@ def _opened(url: str) -> SharedStore:
     return cast(SharedStore, open_store(url))
 
 
+def _amend(
+    store: SharedStore, key: str, action: str, amounts: tuple[int, int], as_json: bool
+) -> None:
+    is_budget = key.startswith(f"{Ledger.kind}:")
+    if not (is_budget and store.cell(Ledger, key, Allowance()).apply(Ledger.amend, amounts)):
+        raise CommandError(
+            f"no budget with the key '{key}' has been used in this period; `store list` shows "
+            f"those that have, and budget.of(...).{action}() reaches any"
+        )
+    now = _budget(store, key)
+    sentence = f"Added a {action} of {money(to_dollars(sum(amounts)))} to {key} ({_told(now)})."
+    _confirm(as_json, {"key": key, "action": action, "now": now}, sentence)
+
+
 def _settle(store: SharedStore, key: str, ending: Ending, ttl: float) -> None:
     is_claim = key.startswith(f"{Claim.kind}:")
     if not (is_claim and store.cell(Claim, key, ttl).apply(Claim.end, ending)):
@@ -146,7 +171,22 @@ def _breaker(store: SharedStore, key: str) -> dict[str, Any]:
 def _budget(store: SharedStore, key: str) -> dict[str, Any]:
     ledger, now = store.peek(Ledger, key)
     ends = moment(int(ledger.ends * 1e6)) if now < ledger.ends < _LAST_DATE else None
-    return {"used": dataclasses.asdict(Usage.of(ledger.read(now, Allowance()))), "ends": ends}
+    if now >= ledger.ends:
+        ledger = Ledger()
+    used, net = ledger.read(now, Allowance()), ledger.net(now, Allowance())
+    return {
+        "used": dataclasses.asdict(Usage.of(used)),
+        "reserved": to_dollars(ledger.reserved(now, RESOURCES.index("cost"))),
+        "credit": to_dollars(ledger.credit),
+        "limits": _left(ledger, Amounts()),
+        "remaining": _left(ledger, net),
+        "ends": ends,
+    }
+
+
+def _left(ledger: Ledger, used: Amounts) -> dict[str, Any]:
+    left = dataclasses.asdict(Remaining.of(ledger.bounds, used))
+    return {name: amount for name, amount in left.items() if amount is not None}
 
 
 def _unknown(store: SharedStore, key: str) -> dict[str, Any]:
@@ -171,6 +211,13 @@ def _told(state: dict[str, Any]) -> str:
         parts += [
             counted(count, name[:-1].replace("_", " ")) for name, count in used.items() if count
         ]
+        parts += [f"{money(state[name])} {name}" for name in ("reserved", "credit") if state[name]]
+        for name, limit in state["limits"].items():
+            left = state["remaining"][name]
+            if name == "cost":
+                parts.append(f"{money(left)} left of {money(limit)}")
+            else:
+                parts.append(f"{left} left of {counted(limit, name[:-1].replace('_', ' '))}")
     else:
         parts = [state["state"]]
     if state.get("failures"):

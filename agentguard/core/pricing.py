@@ -23,6 +23,8 @@ class Quote(NamedTuple):
     """If the attempt's output has no cap: the advice to give when a limit depends on one."""
     terms: Any = None
     """Whatever the price needs in order to settle."""
+    shrink: Callable[[int, int], "Quote | None"] | None = None
+    """`shrink(resource, room)` returns a quote for less work that needs at most `room`, if any."""
 
 
 class Price:
@@ -35,6 +37,9 @@ class Price:
     """Runs inside the attempt, for a price that must follow what the tool returns."""
 
     callbacks: tuple[Callable[..., Any], ...] = ()
+
+    may_give_back = True
+    """Whether an attempt can come to less than its quote, so that others may wait for the rest."""
 
     def __init__(self, dollars: float | Decimal = 0) -> None:
         self.fixed: Quote | None = Quote(Amounts(to_picos("cost", dollars), tool_calls=1))
@@ -67,6 +72,15 @@ class Price:
         """Whether this price applies to the tool's fallback too."""
         return False
 
+    def take_over_retries(
+        self, function: Callable[..., Any]
+    ) -> tuple[Callable[..., Any], Callable[[BaseException], bool] | None]:
+        """Return the function without any retries of its own, which no budget would see.
+
+        If it had some, the second item says after a failure whether it would have had one left.
+        """
+        return function, None
+
 
 class Bill:
     """One attempt's reservation and what it came to, each worked out once for all layers."""
@@ -74,6 +88,8 @@ class Bill:
     def __init__(self, quote: Quote) -> None:
         self.quote = quote
         self.used = quote.amounts
+        self.charges: list[Any] = []
+        """Its permits for ledgers, until each is settled."""
 
     async def settle(
         self, call: ToolCall, attempt: Attempt, value: Any, error: BaseException | None
@@ -110,6 +126,7 @@ class Cost(Price):
         else:
             self._picos = to_picos("estimate", estimate)
         self.fixed = None
+        self.may_give_back = actual is not None
         self.callbacks = tuple(item for item in (estimate, actual) if callable(item))
 
     async def quote(self, call: ToolCall) -> Quote:

@@ -1,5 +1,6 @@
 """What calls consume: exact integers inside, `Usage` outside."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, NamedTuple, Self
@@ -72,3 +73,23 @@ class Usage:
             self.input_tokens + other.input_tokens,
             self.output_tokens + other.output_tokens,
         )
+
+
+@dataclass(frozen=True, slots=True)
+class Remaining:
+    """What is left of each of a budget's limits, or None where it has none."""
+
+    cost: float | None = None
+    tool_calls: int | None = None
+    requests: int | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    total_tokens: int | None = None
+
+    @classmethod
+    def of(cls, limits: Iterable[tuple[int, int]], used: Amounts) -> Self:
+        """`limits` has pairs of a resource's index and its limit."""
+        left: dict[str, Any] = {used._fields[at]: max(0, limit - used[at]) for at, limit in limits}
+        if "cost" in left:
+            left["cost"] = to_dollars(left["cost"])
+        return cls(**left)

@@ -8,7 +8,8 @@ in memory with that session, since no other process can enter it.
 import functools
 import weakref
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal, TypeAlias
+from types import SimpleNamespace
+from typing import Any, ClassVar, Literal, Self, TypeAlias
 
 from agentguard._support.entries import current_session
 from agentguard._support.fingerprint import digest
@@ -24,6 +25,7 @@ from agentguard.core.tool import Tool
 from agentguard.errors import ConfigurationError
 from agentguard.kit.naming import require_distinct_name
 from agentguard.kit.portable import Portable
+from agentguard.kit.shares import Share
 from agentguard.stores.base import Cell, Store
 from agentguard.stores.memory import MemoryStore
 from agentguard.stores.opening import default_store, expected_store, open_store
@@ -51,6 +53,10 @@ class StatefulLayer(Portable):
     key_suffix = ""
     """Tells apart states of one name that could not be one state, such as two periods."""
 
+    share: Share | None = None
+    """Set on what `of` returns."""
+
+    _whole: "StatefulLayer"
     _own_store: Store | None = None
     _scopes: "weakref.WeakSet[Scope] | tuple[()]" = ()
 
@@ -63,8 +69,74 @@ class StatefulLayer(Portable):
         if store is not None:
             self._own_store, self._made_in = open_store(store), RUNTIME.era
 
+    def of(
+        self,
+        *,
+        tenant: str | None = None,
+        session: Session | str | None = None,
+        tool: Callable[..., Any] | str | None = None,
+        key: Any = None,
+    ) -> Self:
+        """Return one share of this layer, to read or change from anywhere.
+
+        It has the layer's own state attributes and `reset()`.
+
+        Args:
+            tenant: For `per="tenant"`, or with the id of a tenant's session.
+            session: A session or its id.
+            tool: A guarded function or its name, where each tool has a state of its own.
+            key: What the function in `per=` returns.
+
+        Raises:
+            ConfigurationError: The layer is not divided in that way.
+        """
+        self._require_whole()
+        view = object.__new__(type(self))
+        vars(view).update(vars(self), share=Share.checked(tenant, session, tool, key), _whole=self)
+        view.visible_cells()
+        return view
+
+    def cells_of(self, share: Share) -> list[Cell]:
+        """Return the states that make up a share."""
+        per, kind, store = self.per, type(self).__name__, self.store(expected_store())
+        if per is None and self.always_per_tool:  # Each call chooses the scope of these.
+            per = "session" if share.session else "tenant" if share.tenant else None
+        needed = "key" if callable(per) else None if per == "all" else per
+        owners: list[tuple[Any, bool]] = [(s.tool, s.per_tool) for s in self.scopes]
+        allowed = {"tenant"} if per == "session" else set()
+        if not owners or any(per_tool for _, per_tool in owners):
+            allowed.add("tool")
+        share.require(kind, needed, allowed)
+        if share.tool is not None:
+            owners = [owner for owner in owners if owner[0].name == share.tool]
+            if not owners and self.name is None and not store.is_shared:
+                raise ConfigurationError(f"no tool named '{share.tool}' has this {kind}")
+            # The tool may be another process's.
+            per_tool = per == "tool" or self.always_per_tool or bool(self.scopes)
+            owners = owners or [(SimpleNamespace(name=share.tool), per_tool)]
+        key = digest(_KEYS.of_value(kind, share.key)) if callable(per) else ""
+        cells = [
+            self.cell(per, share.as_session(), *owner, key=key, store=store)
+            for owner in owners or [(None, False)]
+        ]
+        if self.always_per_tool:  # These keep a state for each call's key, beneath the share's.
+            beneath = ":" if per in ("session", "tenant") else ""
+            cells = [
+                cell.store.cell(self.machine, found, self.rules)
+                for cell in cells
+                for found in cell.store.keys(cell.key + beneath)
+            ]
+        return list({cell.id: cell for cell in cells}.values())
+
+    def _require_whole(self) -> None:
+        if self.share is not None:
+            raise ConfigurationError(
+                f"of() gives one share to read or change; use the {type(self).__name__} itself here"
+            )
+
     def scope(self, tool: Tool, *, per_tool: bool = False) -> "Scope":
         """Bind the layer to a tool. With `per_tool`, its state is that tool's alone."""
+        self._require_whole()
         require_callable_from(tool, "per=", self.per)
         scope = Scope(self, tool, per_tool or self.always_per_tool or self.per == "tool")
         require_distinct_name(scope, self.own_store or expected_store())
@@ -112,6 +184,7 @@ class StatefulLayer(Portable):
         store: Store | None = None,
     ) -> Cell:
         """Return the state for one scope. `key` tells apart several states within that scope."""
+        self._require_whole()
         store, scope = store or self.store(), ""
         stem = self.stem(store, tool, per_tool)
         if per in ("session", "tenant"):
@@ -129,6 +202,8 @@ class StatefulLayer(Portable):
 
     def visible_cells(self) -> list[Cell]:
         """Return the current session's or tenant's states, or outside of one, all of them."""
+        if self.share is not None:
+            return self._whole.cells_of(self.share)
         store = self.store(expected_store())
         owners: list[tuple[Tool | None, bool]] = [(s.tool, s.per_tool) for s in self.scopes]
         owners = owners or [(None, False)]
@@ -152,6 +227,7 @@ class StatefulLayer(Portable):
 
     def __getstate__(self) -> dict[str, Any]:
         """A worker has not been configured, so the shared store in force here goes along."""
+        self._require_whole()
         address = getattr(self.own_store or expected_store(), "address", None)
         if address is not None and not isinstance(address.place, str):
             raise ConfigurationError(

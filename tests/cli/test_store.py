@@ -59,6 +59,19 @@ def test_resets_one_budget_and_no_other(cli, url):
     assert "no breaker or budget" in cli("store", "reset", "budget:").complaint
 
 
+def test_shows_what_is_left_and_credits_and_charges_a_share(cli, url):
+    budget = Budget(2, period="month", timezone="Asia/Tokyo", per="tenant", name="plan")
+    acme, key = budget.of(tenant="acme"), "budget:plan/month:tenant=acme"
+    acme.charge(0.5)
+    assert "$1.50 left of $2.00" in cli("store", "list").out
+    cli("store", "credit", key, "10")
+    now = cli("store", "charge", key, "1", "--json").data["now"]
+    assert (now["limits"], now["credit"], now["remaining"]) == ({"cost": 2}, 10, {"cost": 10.5})
+    assert (acme.usage.cost, acme.remaining.cost) == (1.5, 10.5)
+    assert "no budget with the key" in cli("store", "credit", key + "x", "1").complaint
+    assert "finite" in cli("store", "credit", key, "nan").complaint
+
+
 @pytest.mark.parametrize(
     ("action", "answer"), [(["release"], "ran"), (["resolve", "--result", '"sent"'], "sent")]
 )

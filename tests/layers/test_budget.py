@@ -57,12 +57,13 @@ def test_billionths_of_a_dollar_add_up_exactly():
 
 
 def test_the_estimate_is_held_while_it_runs_and_settled_to_the_actual(single):
-    gate, budget = Gate(then=0.2), Budget(max_cost=1)
+    gate, budget = Gate(then=0.2), Budget(max_cost=1, max_wait=0)
     cost = Cost(estimate=lambda call: call.arguments["x"], actual=lambda value: value)
     tool = single.guard(Script(gate), budget=budget, cost=cost)
     running = in_background(tool, 0.7)
     gate.wait_for()
-    assert attempt(tool, 0.7).spent == 0.7
+    refusal = attempt(tool, 0.7)
+    assert (refusal.spent, refusal.reserved) == (0, 0.7)
     gate.open()
     running.result()
     assert (tool(0.7), budget.usage.cost) == (0.2, 0.4)

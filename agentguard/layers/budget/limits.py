@@ -3,10 +3,12 @@
 import functools
 from collections.abc import Hashable
 from dataclasses import replace
+from datetime import UTC, tzinfo
 from decimal import Decimal
-from typing import Any
+from typing import Any, Literal
 
 from agentguard import kit
+from agentguard.algorithms.calendars import UNITS, Calendar
 from agentguard.algorithms.ledger import UNLIMITED, Allowance, Ledger
 from agentguard.algorithms.machine import DAY
 from agentguard.errors import ConfigurationError
@@ -15,7 +17,9 @@ from agentguard.kit import (
     Amounts,
     Cell,
     Per,
+    Remaining,
     Session,
+    Share,
     StatefulLayer,
     Store,
     ToolCall,
@@ -27,6 +31,7 @@ from agentguard.kit import (
 SESSION_IDLE = 30 * DAY
 """A session's spend is forgotten after this long without a call."""
 
+_MAX_WAIT = 60.0
 _NO_LIMITS = Allowance(idle=SESSION_IDLE)
 
 
@@ -43,7 +48,10 @@ class Budget(StatefulLayer):
         max_input_tokens: Tokens sent to models.
         max_output_tokens: Tokens that models write.
         max_total_tokens: Both together.
-        period: Starts afresh in fixed UTC windows of this many seconds.
+        period: Starts afresh with each calendar `"day"`, `"week"` (on Monday) or `"month"`, or in
+            fixed UTC windows of this many seconds.
+        timezone: That calendar's: an IANA name or a `tzinfo`.
+        max_wait: The longest that a call waits for running calls' reservations, in seconds.
         alert_threshold: Emits `budget_alert`, once, at this share of a limit.
         name: Finds its spend by this name, also in other processes.
         store: Keeps its spend here rather than in the default store.
@@ -66,25 +74,30 @@ class Budget(StatefulLayer):
         max_input_tokens: int | None = None,
         max_output_tokens: int | None = None,
         max_total_tokens: int | None = None,
-        period: settings.Duration | None = None,
+        period: settings.Duration | Literal["day", "week", "month"] | None = None,
+        timezone: str | tzinfo = "UTC",
+        max_wait: settings.Duration = _MAX_WAIT,
         alert_threshold: float = 0.8,
         name: str | None = None,
         store: Any = None,
         per: Per | None = None,
     ) -> None:
         counts = max_tool_calls, max_requests, max_input_tokens, max_output_tokens, max_total_tokens
-        given = per == "session", max_cost, max_cost_per_call, period, alert_threshold, *counts
+        money = max_cost, max_cost_per_call
+        given = per == "session", *money, period, timezone, max_wait, alert_threshold, *counts
         try:
             terms = _terms(*given)
         except TypeError:  # One cannot be hashed, and so is not a number either.
             terms = _terms.__wrapped__(*given)
-        rules, self._own_rules, self.limits, self.limit_per_call, self.reach = terms
+        rules, self._own_rules, self.limits, self.limit_per_call, self.reach, self.max_wait = terms
         super().__init__(rules, name, store, per)
         if rules.period:
             self.key_suffix = f"/{rules.period:.15g}s"
+        elif rules.calendar:  # Without its zone, so that a change of zone wipes no spend.
+            self.key_suffix = f"/{rules.calendar.unit}"
         self.is_a_sessions_own = per is None or per == "session"
         """Whether, given to a session, it is for that session alone."""
-        self.keeps_the_sessions_total = not rules.period and store is None
+        self.keeps_the_sessions_total = period is None and store is None
         if not self.is_a_sessions_own:
             with kit.LOCK:
                 RUNTIME.shared_budgets.add(self)
@@ -98,6 +111,72 @@ class Budget(StatefulLayer):
         """
         amounts = [cell.apply(Ledger.read) for cell in self.visible_cells()]
         return Usage.of(Amounts(*map(sum, zip(*amounts, strict=True))))
+
+    @property
+    def remaining(self) -> Remaining:
+        """What is left of each limit in this period, after spend, reservations and credit.
+
+        Raises:
+            ConfigurationError: It has many shares, and neither `of()` nor a session says which.
+        """
+        return Remaining.of(self.rules.bounds, self._one_cell("remaining").apply(Ledger.net))
+
+    def credit(self, cost: float | Decimal) -> None:
+        """Raise `remaining` by this many dollars, until the period ends. `usage` stays as it is.
+
+        Raises:
+            ConfigurationError: As `remaining` does, or there is no `max_cost` to raise.
+        """
+        if self.limits.cost == UNLIMITED:
+            raise ConfigurationError("a credit raises max_cost, and this Budget has none")
+        self._adjust("credit()", 0, kit.to_picos("a credit", cost))
+
+    def charge(self, cost: float | Decimal) -> None:
+        """Count this many dollars that were spent elsewhere, even if that passes the limit.
+
+        Raises:
+            ConfigurationError: As `remaining` does.
+        """
+        self._adjust("charge()", kit.to_picos("a charge", cost), 0)
+
+    def _adjust(self, action: str, spent: int, credit: int) -> None:
+        for cell in self._with_twins([self._one_cell(action)]):
+            cell.apply(Ledger.adjust, (spent, credit))
+            kit.wake_first(cell.id)
+
+    def reset(self) -> None:
+        """Forget spend and credit: the current session's or tenant's share, or else all."""
+        for cell in self._with_twins(self.visible_cells()):
+            cell.apply(Ledger.reset)
+            kit.wake_first(cell.id)
+
+    def _with_twins(self, cells: list[Cell]) -> list[Cell]:
+        """One that has no name, and that tools and sessions both have, keeps a total for each."""
+        whole = self if self.share is None else self._whole
+        if (
+            not (vars(whole).get("_is_on_sessions") and whole.scopes)
+            or self.name
+            or self.per == "tool"
+        ):
+            return cells
+        store = self.own_store or kit.default_store()
+        keys = [self.stem(store, None, False) + cell.key.split(":", 2)[2] for cell in cells]
+        return [*cells, *(store.cell(Ledger, key, self.rules) for key in keys)]
+
+    def _one_cell(self, action: str) -> Cell:
+        cells, current = self.visible_cells(), kit.current_session()
+        is_known = (
+            self.share is not None
+            or self.per in (None, "all")
+            or (self.per == "session" and (current or self._latest_own))
+            or (self.per == "tenant" and current and current.tenant)
+        )
+        if not is_known or len(cells) != 1:
+            whose = "key" if callable(self.per) else self.per or "tool"
+            raise ConfigurationError(
+                f"this Budget has a share for each {whose}; use budget.of({whose}=...).{action}"
+            )
+        return cells[0]
 
     @property
     def caps_cost(self) -> bool:
@@ -115,6 +194,7 @@ class Budget(StatefulLayer):
 
         It does not depend on this object: a session is entered again with a new, equal budget.
         """
+        self._require_whole()
         store = self._own_store and self.own_store
         cell = session_cell(session, self._own_rules, self.key_suffix, store)
         self._latest_own = RUNTIME.era, cell
@@ -126,6 +206,7 @@ class Budget(StatefulLayer):
         Unnamed budgets of one scope and period are one total, whichever object stands for it. One
         that a tool has too also counts towards that tool's total.
         """
+        self._is_on_sessions = True
         per, key = self.per, ""
         if callable(per):
             key, per = await kit.scope_key(call, per), None
@@ -142,7 +223,27 @@ class Budget(StatefulLayer):
             return super().store(default)
         return self.own_store or default or kit.default_store()
 
+    def cells_of(self, share: Share) -> list[Cell]:
+        session = share.session
+        is_given = isinstance(session, Session) and self in session.budgets
+        if self.is_a_sessions_own and session is not None and (is_given or not self.scopes):
+            # A named one that tools elsewhere have is found by its name, below.
+            by_name = super().cells_of(share) if self.per and self.name and not is_given else []
+            if by_name and by_name[0].key in by_name[0].store.keys(by_name[0].key):
+                return by_name
+            share.require("Budget", "session", {"tenant"})
+            store = self.own_store
+            return [session_cell(share.as_session(), self._own_rules, self.key_suffix, store)]
+        if self.per == "tool" and not self.scopes:  # As sessions share it.
+            share.require("Budget", "tool", set())
+            by_session = self.cell(None, None, key=kit.key_part(share.tool or ""))
+            if self.name is None or by_session.key in by_session.store.keys(by_session.key):
+                return [by_session]
+        return super().cells_of(share)
+
     def visible_cells(self) -> list[Cell]:
+        if self.share is not None:
+            return super().visible_cells()
         current = kit.current_session()
         for session in current.outwards() if current and self.is_a_sessions_own else ():
             if self in session.budgets:
@@ -177,8 +278,15 @@ def free_calls_cell(session: Session) -> Cell:
 
 @functools.lru_cache(maxsize=256, typed=True)
 def _terms(
-    is_per_session: bool, cost: Any, per_call: Any, period: Any, threshold: Any, *counts: Hashable
-) -> tuple[Allowance, Allowance, Amounts, int, int]:
+    is_per_session: bool,
+    cost: Any,
+    per_call: Any,
+    period: Any,
+    zone: Any,
+    max_wait: Any,
+    threshold: Any,
+    *counts: Hashable,
+) -> tuple[Allowance, Allowance, Amounts, int, int, float]:
     """Check a budget's figures. Programs make an equal budget for each request, so it is cached."""
     names = (f"max_{resource}" for resource in Amounts._fields[1:])
     limits = Amounts(_money("max_cost", cost), *map(_count, names, counts))
@@ -187,10 +295,12 @@ def _terms(
         raise ConfigurationError("a Budget needs a limit, such as max_cost=")
     threshold = settings.number("alert_threshold", threshold, at_most=1)
     share, whole = Decimal(repr(threshold)).as_integer_ratio()
+    seconds, calendar = _period(period, zone)
     rules = Allowance(
         tuple(limits),
         tuple(n if n == UNLIMITED else -(-n * share // whole) for n in limits),
-        period=0.0 if period is None else settings.seconds("period", period),
+        period=seconds,
+        calendar=calendar,
         idle=SESSION_IDLE if is_per_session else 0.0,
     )
     reach = (
@@ -198,7 +308,35 @@ def _terms(
         | lost_sessions.LIMITS_TOOL_CALLS * (limits.tool_calls != UNLIMITED)
         | lost_sessions.LIMITS_MODEL_CALLS * (min(limits[2:]) != UNLIMITED)
     )
-    return rules, replace(rules, idle=SESSION_IDLE), limits, limit_per_call, reach
+    max_wait = settings.seconds("max_wait", max_wait, zero=True)
+    return rules, replace(rules, idle=SESSION_IDLE), limits, limit_per_call, reach, max_wait
+
+
+def _period(period: Any, timezone: Any) -> tuple[float, Calendar | None]:
+    zone = _zone(timezone)
+    if not isinstance(period, str):
+        if zone is not UTC:
+            raise ConfigurationError('timezone= needs period="day", "week" or "month"')
+        return 0.0 if period is None else settings.seconds("period", period), None
+    if period not in UNITS:
+        raise settings.invalid("period", '"day", "week", "month" or a duration', period)
+    if period == "day" and zone is UTC:  # The same windows, so spend counted in them carries over.
+        return DAY, None
+    return 0.0, Calendar(period, zone)
+
+
+def _zone(timezone: Any) -> tzinfo:
+    if str(timezone) == "UTC":
+        return UTC
+    if isinstance(timezone, tzinfo):
+        return timezone
+    import zoneinfo
+
+    try:
+        return zoneinfo.ZoneInfo(timezone)
+    except (LookupError, ValueError, TypeError, OSError):
+        wanted = 'a tzinfo or an IANA name such as "Europe/Paris" (on Windows, install tzdata)'
+        raise settings.invalid("timezone", wanted, timezone) from None
 
 
 def _money(name: str, dollars: float | Decimal | None) -> int:
