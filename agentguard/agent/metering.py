@@ -1,6 +1,5 @@
 """Counts each request to a model in the session exactly once, whatever the callable is."""
 
-import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -11,7 +10,6 @@ from agentguard.agent.replies import ModelReply
 from agentguard.agent.transcript import Message
 from agentguard.core import settings
 from agentguard.core.call import ToolCall, attempt_of
-from agentguard.core.events import emit
 from agentguard.core.layer import Handler
 from agentguard.core.pricing import FREE, Price, Quote
 from agentguard.core.session import Session
@@ -20,8 +18,8 @@ from agentguard.core.usage import Amounts
 from agentguard.errors import BudgetExceededError, ConfigurationError
 from agentguard.guard import ensure_guarded, tool_of
 from agentguard.sessions import current_session, session
-from agentguard.spend import LLMCost, ModelRequest
-from agentguard.spend.prices import NO_CHARGE, Tariff
+from agentguard.spend.cost import LLMCost, limits_cost
+from agentguard.spend.reservations import amounts_of
 
 Schemas: TypeAlias = list[dict[str, Any]]
 Model: TypeAlias = Callable[[list[Message], Schemas], Any]
@@ -83,7 +81,7 @@ def counted(model: Model) -> Model:
         price = Price(source.cost_per_request)
     is_adapter = price is FREE and hasattr(source, "model_request")
     if is_adapter and options.get("budget"):  # The adapter's own guard would not charge it.
-        changes["cost"] = PriceIfKnown()
+        changes["cost"] = LLMCost()._if_known()
     elif not price.is_model_call:
         changes["cost"] = _Counting(price, always_defers=is_adapter)
     return ensure_guarded(model, **changes)
@@ -96,23 +94,6 @@ def is_paid_for(call: ToolCall | None) -> bool:
         if not isinstance(price, _Counting) or price.base is not FREE:
             return price.is_model_call
     return False
-
-
-class PriceIfKnown(LLMCost):
-    """With no cost limit in force, a model that has no known price counts its tokens alone."""
-
-    _has_warned = False
-
-    def _tariff_for(self, call: ToolCall, request: ModelRequest) -> Tariff:
-        try:
-            return super()._tariff_for(call, request)
-        except ConfigurationError:
-            if _limits_cost(call):
-                raise
-        if not self._has_warned:
-            self._has_warned = True
-            emit("model_not_priced", call, logging.WARNING)
-        return NO_CHARGE
 
 
 @dataclass
@@ -145,7 +126,7 @@ class _Counting(Price):
         if self.defers:
             return Quote(Amounts(cost), terms=terms)
         # The output has no known cap. One token keeps the call from passing a spent limit.
-        return Quote(_request(cost, terms.prompt_tokens, 1), terms=terms)
+        return Quote(amounts_of(cost, terms.prompt_tokens, 1), terms=terms)
 
     def wrap(self, inner: Handler, tool: Tool) -> Handler:
         async def run(call: ToolCall) -> Any:
@@ -175,24 +156,13 @@ class _Counting(Price):
         usage = getattr(value, "usage", None)
         if usage is None:
             written = 0 if value is NO_VALUE else _rough_tokens(_words_of(as_reply(value)))
-            return _request(cost, terms.prompt_tokens, written)
-        if self.base is FREE and _limits_cost(call):
+            return amounts_of(cost, terms.prompt_tokens, written)
+        if self.base is FREE and limits_cost(call):
             raise ConfigurationError(
                 f"the model '{call.tool_name}' uses tokens under a cost limit, but has no price; "
                 "guard it with cost=LLMCost(request=...), or with cost=0 if it is free"
             )
-        return _request(cost, usage.input_tokens, usage.output_tokens)
-
-
-def _limits_cost(call: ToolCall) -> bool:
-    own = call.tool.options.get("budget") or ()
-    return any(
-        b.caps_cost for b in (*own, *(call.session.budgets_in_force if call.session else ()))
-    )
-
-
-def _request(cost: int, input_tokens: int, output_tokens: int) -> Amounts:
-    return Amounts(cost, 0, 1, input_tokens, output_tokens, input_tokens + output_tokens)
+        return amounts_of(cost, usage.input_tokens, usage.output_tokens)
 
 
 def _words_of(reply: ModelReply) -> list[Any]:

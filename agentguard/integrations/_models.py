@@ -2,25 +2,26 @@
 
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 from agentguard import (
     Budget,
     ConfigurationError,
-    Handler,
     LLMCost,
     ModelRequest,
     TokenUsage,
-    Tool,
-    ToolCall,
     current_session,
     guard,
 )
 from agentguard.integrations._bridge import awaited, finish
+from agentguard.spend import figures
+from agentguard.spend.cost import affordable_cap
+from agentguard.spend.responses import usage_of as usage_in
 
-DEFAULT_OUTPUT_CAP = 4096
-_SENT = "_agentguard_was_sent"
+DEFAULT_OUTPUT_CAP = figures.DEFAULT_OUTPUT_CAP
 
+CapSetter = Callable[[int], Any]
 UsageReader = Callable[[Any], TokenUsage | None]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -32,11 +33,26 @@ class _Reply(NamedTuple):
     usage: TokenUsage | None
 
 
-def tokens(sent: int, written: int, cache_read: int, cache_write: int) -> TokenUsage | None:
-    """The frameworks report zeros when the provider reported nothing, which is not free."""
+def tokens(
+    sent: int,
+    written: int,
+    cache_read: int,
+    cache_write: int,
+    *,
+    cache_write_1h: int = 0,
+    original: Any = None,
+) -> TokenUsage | None:
+    """The frameworks report zeros when the provider reported nothing, which is not free.
+
+    `original` is what the framework kept of the provider's response, which may say more.
+    """
+    itemised = None if original is None else usage_in(original)
+    if itemised and itemised.input_tokens >= sent and itemised.output_tokens >= written:
+        return itemised
     if not (sent or written):
         return None
-    return TokenUsage(max(sent, cache_read + cache_write), written, cache_read, cache_write)
+    counts = TokenUsage(max(sent, cache_read + cache_write), written, cache_read, cache_write)
+    return figures.Consumption(counts, (("cache_write_1h_tokens", cache_write_1h),)).as_usage()
 
 
 def session_budgets() -> list[Budget]:
@@ -54,38 +70,22 @@ class ModelMeter:
             raise ConfigurationError(
                 f"model_cost must be an LLMCost(...), not a {type(cost).__name__}"
             )
-        if type(output_cap) is not int or output_cap < 1:
+        if type(output_cap) not in (int, figures.DefaultCap) or output_cap < 1:
             raise ConfigurationError("max_output_tokens must be a whole number, at least 1")
-        self._costs = cost or LLMCost(), LLMCost(prices={"*": 0})
-        self._output_cap = output_cap
-        self._guarded: dict[object, list[Callable[..., Any]]] = {}
-        self._unpriced: set[str] = set()
+        self._cost = (cost or LLMCost())._if_known()
+        self._output_cap = int(output_cap)
+        self._may_lower_cap = output_cap is DEFAULT_OUTPUT_CAP
+        self._guarded: dict[object, Callable[..., Any]] = {}
 
     def cap(self, own: int | None) -> int | None:
         """Return the output cap to send. A limit on spending can hold only if there is one."""
         return own or (self._output_cap if is_spending_limited() else None)
 
-    async def priced(
-        self, function: Callable[..., Any], model: str, start: Callable[[Any], Any]
-    ) -> Any:
-        """Return `start(function)`, with the function guarded as a model call."""
+    def guarded(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Return the function, guarded as a model call."""
         if function not in self._guarded:
-            self._guarded[function] = [
-                guard(function, name="model", cost=cost, layers=[_NoteSent()])
-                for cost in self._costs
-            ]
-        at_its_price, for_free = self._guarded[function]
-        # Where no limit depends on it, a model with no known price still has its tokens counted.
-        needs_price = any(budget.caps_cost for budget in session_budgets())
-        if needs_price or model not in self._unpriced:
-            try:
-                return await awaited(start(at_its_price))
-            except ConfigurationError as error:
-                if needs_price or _SENT in vars(error):
-                    raise
-        value = await awaited(start(for_free))
-        self._unpriced.add(model)
-        return value
+            self._guarded[function] = guard(function, name="model", cost=self._cost)
+        return self._guarded[function]
 
     async def call(
         self,
@@ -94,45 +94,39 @@ class ModelMeter:
         usage_of: UsageReader,
         *,
         is_async: bool = True,
+        set_cap: CapSetter | None = None,
     ) -> Any:
-        """Return `send()`, with the request's price reserved before it and settled after it."""
-        reply = await self.priced(
-            _send_async if is_async else _send,
-            request.model,
-            lambda metered: metered(request, send, usage_of),
-        )
+        """Return `send()`, with the request's price reserved before it and settled after it.
+
+        Give `set_cap` if the user set no output cap. It is told the one to send, which may be lower
+        than the request's, just before `send` is called.
+        """
+        metered = self.guarded(_send_async if is_async else _send)
+        reply = await awaited(metered(*self._adjustable(request, set_cap), send, usage_of))
         return reply.value
 
     async def stream(
-        self, request: ModelRequest, events: AsyncGenerator[Any, None], usage_of: UsageReader
+        self,
+        request: ModelRequest,
+        events: AsyncGenerator[Any, None],
+        usage_of: UsageReader,
+        *,
+        set_cap: CapSetter | None = None,
     ) -> AsyncGenerator[Any, None]:
         """Pass on the events, which must not have started. The last usage among them settles."""
-
-        async def start(metered: Callable[..., Any]) -> tuple[Any, _Reply | None]:
-            replies = metered(request, events, usage_of)
-            return replies, await anext(replies, None)
-
-        replies, reply = await self.priced(_relay, request.model, start)
+        replies = self.guarded(_relay)(*self._adjustable(request, set_cap), events, usage_of)
         async with contextlib.aclosing(replies):
-            while reply is not None:
+            async for reply in replies:
                 yield reply.value
-                reply = await anext(replies, None)
 
-
-class _NoteSent:
-    """Tells an error that came after the price was found from the lack of a price."""
-
-    per_attempt = True
-
-    def wrap(self, inner: Handler, tool: Tool) -> Handler:
-        async def run(call: ToolCall) -> Any:
-            try:
-                return await inner(call)
-            except ConfigurationError as error:
-                vars(error)[_SENT] = True
-                raise
-
-        return run
+    def _adjustable(
+        self, request: ModelRequest, set_cap: CapSetter | None
+    ) -> tuple[ModelRequest, Callable[[], Any]]:
+        if set_cap is None or (cap := request.max_output_tokens) is None:
+            return request, lambda: None
+        return replace(request, _may_lower_cap=self._may_lower_cap), lambda: set_cap(
+            affordable_cap(cap)
+        )
 
 
 def _model_call(function: _Function) -> _Function:
@@ -142,20 +136,27 @@ def _model_call(function: _Function) -> _Function:
 
 
 @_model_call
-async def _send_async(_: ModelRequest, send: Callable[[], Any], usage_of: UsageReader) -> _Reply:
+async def _send_async(
+    _: ModelRequest, prepare: Callable[[], Any], send: Callable[[], Any], usage_of: UsageReader
+) -> _Reply:
+    prepare()
     value = await awaited(send())
     return _Reply(value, usage_of(value))
 
 
 @_model_call
-def _send(request: ModelRequest, send: Callable[[], Any], usage_of: UsageReader) -> _Reply:
-    return finish(_send_async(request, send, usage_of))
+def _send(request: ModelRequest, *rest: Any) -> _Reply:
+    return finish(_send_async(request, *rest))
 
 
 @_model_call
 async def _relay(
-    _: ModelRequest, events: AsyncGenerator[Any, None], usage_of: UsageReader
+    _: ModelRequest,
+    prepare: Callable[[], Any],
+    events: AsyncGenerator[Any, None],
+    usage_of: UsageReader,
 ) -> AsyncIterator[_Reply]:
+    prepare()
     async with contextlib.aclosing(events):
         async for event in events:
             yield _Reply(event, usage_of(event))

@@ -7,6 +7,13 @@ from agentguard.core import settings
 from agentguard.errors import ConfigurationError
 
 
+class DefaultCap(int):
+    """An output cap that we chose and the user did not, so that a budget may lower it."""
+
+
+DEFAULT_OUTPUT_CAP: int = DefaultCap(4096)
+
+
 @dataclass(frozen=True, slots=True)
 class ModelRequest:
     """A request that is about to be sent to a model.
@@ -25,6 +32,7 @@ class ModelRequest:
     prompt: Any = field(repr=False)
     max_output_tokens: int | None
     provider: str | None = None
+    _may_lower_cap: bool = field(default=False, kw_only=True, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         settings.text("model", self.model)
@@ -73,6 +81,10 @@ class Consumption(NamedTuple):
     """The class of service, such as `("service_tier", "priority")`."""
     model: str | None = None
     """The model that answered, if the response names it."""
+    stated_cost: int | None = None
+    """What the provider says that it charged, in trillionths of a dollar."""
+    others: "tuple[Consumption, ...]" = ()
+    """What other models used for the same request."""
 
     @classmethod
     def of(cls, tokens: TokenUsage) -> "Consumption":
@@ -93,6 +105,14 @@ def read(owner: Any, *path: str) -> Any:
         else:
             owner = getattr(owner, name, None)
     return owner
+
+
+def read_any(owner: Any, *names: str) -> Any:
+    """Return the first of these fields that has a value."""
+    for name in names:
+        if (value := read(owner, name)) is not None:
+            return value
+    return None
 
 
 def service_of(*owners: Any) -> tuple[tuple[str, str], ...]:

@@ -19,6 +19,8 @@ Prices: TypeAlias = Mapping[str, Mapping[str, _Rate] | Sequence[_Rate] | int]
 _MILLION = 1_000_000
 # genai-prices takes far longer to infer a missing count than to read a zero.
 _NO_EXTRAS = {"cache_write_1h_tokens": 0, "web_searches": 0, "storage_searches": 0}
+_CACHED_BY_KIND = {f"cache_{kind}_read_tokens" for kind in ("text", "audio", "image", "video")}
+_PREFIXES = {"bedrock": "aws", "cohere_chat": "cohere", "vertex_ai": "google", "xai": "x-ai"}
 _DATE_SUFFIX = re.compile(r"[-@]\d{4}-?\d\d-?\d\d$")
 
 
@@ -27,6 +29,9 @@ class Tariff(Protocol):
 
     @property
     def context_window(self) -> int | None: ...
+
+    @property
+    def charges_for_caching(self) -> bool: ...
 
     def charge(self, used: Consumption) -> int:
         """Return the price in trillionths of a dollar."""
@@ -56,7 +61,8 @@ class PriceTable:
                 return self._own[key]
         other_way = ""
         try:
-            if listed := _look_up(name, provider):
+            # A model that runs locally has nothing to do with a hosted one of the same name.
+            if provider != "ollama" and (listed := _look_up(name, provider)):
                 return listed
         except ImportError:
             other_way = "install genai-prices, or "
@@ -79,6 +85,10 @@ class _OwnRates(NamedTuple):
     @property
     def context_window(self) -> None:
         return None
+
+    @property
+    def charges_for_caching(self) -> bool:
+        return max(self.cache_write, self.cache_write_1h) > self.input
 
     def charge(self, used: Consumption) -> int:
         tokens = used.tokens
@@ -123,6 +133,7 @@ class _ListedRates(NamedTuple):
 
     provider: Any
     model: Any
+    charges_for_caching: bool
 
     @property
     def context_window(self) -> int | None:
@@ -141,9 +152,19 @@ class _ListedRates(NamedTuple):
             **_NO_EXTRAS,
             **dict(used.extras),
         }
-        if "input_audio_tokens" in counts:  # No response says how much of its audio was cached.
+        if "input_audio_tokens" in counts and _CACHED_BY_KIND.isdisjoint(counts):
+            # Nothing says how much of the audio was cached.
             counts["cache_read_tokens"] = counts["cache_write_tokens"] = 0
-        usage = Usage(**counts)
+        try:
+            return self._price(Usage(**counts), used)
+        except ValueError:  # The details contradict the totals, or lack what a rate needs.
+            fees = {name: counts[name] for name in ("web_searches", "storage_searches")}
+            plain = Usage(
+                input_tokens=tokens.input_tokens, output_tokens=tokens.output_tokens, **fees
+            )
+            return self._price(plain, used)
+
+    def _price(self, usage: Any, used: Consumption) -> int:
         price = self.model.calc_price(usage, self.provider, price_context=dict(used.service))
         return to_picos("a model's price", price.total_price)
 
@@ -167,14 +188,22 @@ def _search(model: str, provider: str | None, minute: float) -> _ListedRates | N
             continue
         # An entry may have no rate for tokens because none is known.
         if found.total_price or "free" in found.model.id:
-            return _ListedRates(found.provider, found.model)
+            caches = found.model_price.cache_write_mtok is not None
+            return _ListedRates(found.provider, found.model, caches)
     return None
 
 
 def _places_to_look(model: str, provider: str | None) -> Iterator[tuple[str, dict[str, Any]]]:
+    bare = model.rpartition("/")[2]  # Out of a resource's path or an ARN.
     if provider is not None:
-        yield model, {"provider_api_url" if "://" in provider else "provider_id": provider}
+        provider = "aws" if provider.startswith("https://bedrock-mantle.") else provider
+        where = {"provider_api_url" if "://" in provider else "provider_id": provider}
+        yield model, where
+        yield model.removesuffix(":online"), where
+        yield bare, where
     if prefixed := re.fullmatch(r"([\w-]+)[:/](.+)", model):
-        yield prefixed[2], {"provider_id": prefixed[1]}
+        where = {"provider_id": _PREFIXES.get(prefixed[1], prefixed[1])}
+        yield prefixed[2], where
+        yield bare, where
     yield model, {}
     yield model, {"provider_id": "openai"}  # Not all of its models' names give their maker away.

@@ -1,6 +1,5 @@
-"""Reads a request from the keyword arguments that the OpenAI and Anthropic SDKs take."""
+"""Reads a request from the keyword arguments that providers' SDKs take."""
 
-import functools
 import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -8,27 +7,24 @@ from typing import Any
 from agentguard.core.call import ToolCall
 from agentguard.core.tool import Tool
 from agentguard.errors import ConfigurationError
-from agentguard.spend.figures import ModelRequest, read
+from agentguard.spend.figures import DefaultCap, ModelRequest, read, read_any
+from agentguard.spend.sdks import provider_of, sdk_of, without_partials
 
 _CAPS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
-_NOT_READ_BY_THE_MODEL = frozenset(
-    {*_CAPS, "model", "stream", "timeout", "metadata", "extra_headers", "extra_query", "extra_body"}
-)
+_NESTED_CAPS = {
+    "config": ("max_output_tokens", "maxOutputTokens"),
+    "inferenceConfig": ("maxTokens",),
+    "options": ("num_predict",),
+}
+_NOT_READ_BY_THE_MODEL = frozenset({
+    *_CAPS, "model", "modelId", "stream", "timeout", "metadata", "extra_headers", "extra_query",
+    "extra_body", "request_options", "retries", "api_key", "client",
+})  # fmt: skip
 
 
 def target_of(tool: Tool) -> Any:
     """Return the guarded callable, without any `partial` around it."""
-    return _without_partials(tool.function)
-
-
-def is_of_an_sdk(function: Any) -> bool:
-    return _module_of(_without_partials(function)).startswith(("openai.", "anthropic."))
-
-
-def _without_partials(function: Any) -> Any:
-    while isinstance(function, functools.partial):
-        function = function.func
-    return function
+    return without_partials(tool.function)
 
 
 def require_direct_method(tool: Tool) -> None:
@@ -36,7 +32,7 @@ def require_direct_method(tool: Tool) -> None:
     hint = str(tool.parameters.signature.return_annotation)
     maker = getattr(read(target_of(tool), "__code__"), "co_qualname", "")
     is_deferred = "StreamManager" in hint or "streamed_response_wrapper" in maker
-    if is_of_an_sdk(tool.function) and is_deferred:
+    if sdk_of(tool.function) and is_deferred:
         raise ConfigurationError(
             f"'{tool.name}' sends its request only in the `with` block, where it would go "
             "unguarded; guard `create` and pass stream=True, or guard a generator that holds the "
@@ -57,14 +53,41 @@ def arguments_of(call: ToolCall) -> dict[str, Any]:
     return as_sent(arguments)
 
 
+def model_in(arguments: Mapping[str, Any]) -> Any:
+    """Return the model that the request names, or None if we cannot read the request."""
+    if "modelId" in arguments:  # The body of Bedrock's `invoke_model` is each model's own.
+        return None if "body" in arguments else arguments["modelId"]
+    return arguments.get("model", next(iter(fallback_models(arguments)), None))
+
+
+def fallback_models(arguments: Mapping[str, Any]) -> list[str]:
+    """Return the models that a router may ask in place of the one named."""
+    lists = (arguments.get(name) for name in ("models", "fallbacks"))
+    entries = [entry for each in lists if isinstance(each, list | tuple) for entry in each]
+    names = (read(entry, "model") or entry for entry in entries)
+    return [name for name in names if isinstance(name, str)]
+
+
 def request_to(method: Any, keywords: Mapping[str, Any]) -> ModelRequest:
     """Describe the request that an SDK's `create` method would make with these keywords."""
     arguments = as_sent(keywords)
-    url = read(inspect.unwrap(method, stop=inspect.ismethod), "__self__", "_client", "base_url")
     prompt = {name: arguments[name] for name in arguments if name not in _NOT_READ_BY_THE_MODEL}
-    is_embedding = _module_of(method).startswith("openai.resources.embeddings")
-    cap = 0 if is_embedding else _output_cap(arguments)
-    return ModelRequest(arguments["model"], prompt, cap, None if url is None else str(url))
+    is_embedding = _module_of(method).endswith(".embeddings") or (
+        sdk_of(method) and "embed" in getattr(method, "__name__", "")
+    )
+    return ModelRequest(
+        model_in(arguments),
+        prompt,
+        0 if is_embedding else _output_cap(arguments),
+        provider_of(method) or _provider_by_shape(arguments),
+        _may_lower_cap=any(isinstance(arguments.get(name), DefaultCap) for name in _CAPS),
+    )
+
+
+def _provider_by_shape(arguments: Mapping[str, Any]) -> str | None:
+    if "modelId" in arguments:
+        return "aws"
+    return "google" if "contents" in arguments else arguments.get("custom_llm_provider") or None
 
 
 def as_sent(keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -77,7 +100,10 @@ def as_sent(keywords: Mapping[str, Any]) -> dict[str, Any]:
 def require_checkable(call: ToolCall, arguments: Mapping[str, Any]) -> None:
     """Refuse to open a stream under an option that needs the whole result."""
     tool = call.tool
-    if tool.is_stream or arguments.get("stream") is not True:
+    opens_stream = arguments.get("stream") is True or (
+        sdk_of(tool.function) and "stream" in getattr(target_of(tool), "__name__", "")
+    )
+    if tool.is_stream or not opens_stream:
         return
     for keyword in filter(tool.options.get, ("at_most_once", "output_validators")):
         raise ConfigurationError(
@@ -86,25 +112,52 @@ def require_checkable(call: ToolCall, arguments: Mapping[str, Any]) -> None:
         )
 
 
-def cap_parameter(call: ToolCall, arguments: Mapping[str, Any]) -> str:
-    """Return the name by which this call could have capped its output."""
+def why_unbounded(call: ToolCall, request: ModelRequest, arguments: Mapping[str, Any]) -> str:
+    """Return what keeps a limit from holding for this request, and the remedy, if anything does."""
+    config = arguments.get("config")
+    automatic = read_any(config, "automatic_function_calling", "automaticFunctionCalling")
+    if any(map(callable, read(config, "tools") or ())) and not read(automatic, "disable"):
+        problem = "the SDK would call its tools and make further requests unseen"
+        remedy = "automatic_function_calling={'disable': True} in config="
+    elif request.max_output_tokens is None:
+        problem, remedy = "nothing caps its output", _cap_parameter(call, arguments)
+    else:
+        return ""
+    return (
+        f"'{call.tool_name}' is under a cost or token limit, but {problem}, so it could pass "
+        f"that limit; set {remedy}"
+    )
+
+
+def _cap_parameter(call: ToolCall, arguments: Mapping[str, Any]) -> str:
     declared = call.tool.parameters.signature.parameters
     if names := [name for name in _CAPS if name in declared]:
         return " or ".join(f"{name}=" for name in names)
-    return "max_tokens=" if "messages" in arguments else "max_output_tokens="
+    signs = {"contents": "config", "modelId": "inferenceConfig", "options": "options"}
+    for sign, holder in signs.items():
+        if sign in arguments or sign in declared:
+            return f"{holder}={{'{_NESTED_CAPS[holder][0]}': ...}}"
+    usual = "max_tokens=" if "messages" in arguments else "max_output_tokens="
+    return f"{usual}, or describe a call of another shape with LLMCost(request=..., usage=...)"
 
 
 def refers_to_unseen(arguments: Mapping[str, Any]) -> bool:
     """Whether the provider will add input that it keeps or fetches itself."""
-    names = ("conversation", "thread", "mcp_servers", "web_search_options")
-    return any(name in arguments for name in names) or isinstance(arguments.get("prompt"), dict)
+    names = ("conversation", "conversation_id", "thread", "mcp_servers", "connectors")
+    return (
+        any(name in arguments for name in names)
+        or isinstance(arguments.get("prompt"), dict)
+        or read_any(arguments.get("config"), "cached_content", "cachedContent") is not None
+    )
 
 
 def asking_for_usage(call: ToolCall) -> dict[str, Any] | None:
     """Return keywords that make a chat stream report its usage, if the caller left that open."""
     target = target_of(call.tool)
     # Only the SDK's own method: other code would meet the extra chunk before we could hide it.
-    if not (inspect.ismethod(target) and _module_of(target).startswith("openai.resources.chat")):
+    is_openais = inspect.ismethod(target) and _module_of(target).startswith("openai.resources.chat")
+    is_litellms = sdk_of(target) == "litellm" and target.__name__ in ("completion", "acompletion")
+    if not (is_openais or is_litellms):
         return None
     arguments = arguments_of(call)
     options = arguments.get("stream_options") or {}
@@ -117,8 +170,11 @@ def asking_for_usage(call: ToolCall) -> dict[str, Any] | None:
 
 def _output_cap(arguments: Mapping[str, Any]) -> int | None:
     # Some servers read 0 or -1 as "no limit".
-    caps = [count for name in _CAPS if (count := _positive(arguments.get(name)))]
-    choices = max(_positive(arguments.get(name)) or 1 for name in ("n", "best_of"))
+    given = [arguments.get(name) for name in _CAPS]
+    given += [read_any(arguments.get(holder), *names) for holder, names in _NESTED_CAPS.items()]
+    caps = [count for cap in given if (count := _positive(cap))]
+    candidates = read_any(arguments.get("config"), "candidate_count", "candidateCount")
+    choices = max(_positive(n) or 1 for n in (*map(arguments.get, ("n", "best_of")), candidates))
     return max(caps) * choices if caps else None
 
 
@@ -130,7 +186,7 @@ def _positive(value: Any) -> int | None:
 
 
 def _is_omitted(value: Any) -> bool:
-    return value is None or type(value).__name__ in ("Omit", "NotGiven")
+    return value is None or value is ... or type(value).__name__ in ("Omit", "NotGiven", "Unset")
 
 
 def _module_of(target: Any) -> str:

@@ -1,11 +1,11 @@
 """Keeps an attempt open for as long as the SDK's stream that it returned is."""
 
 import contextlib
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any, Self
 
 from agentguard._support import collector
-from agentguard._support.frameworks import lineage
+from agentguard._support.kinds import is_awaitable
 from agentguard._support.values import NO_VALUE
 from agentguard.core.attempt import Unfinished
 from agentguard.core.call import ToolCall, attempt_of
@@ -15,20 +15,24 @@ from agentguard.core.timeouts import continuation_of, in_time
 from agentguard.core.verdicts import note_raised
 from agentguard.core.waiting import run_off_loop
 from agentguard.errors import ToolTimeoutError
-from agentguard.spend.responses import Meter, is_only_usage
+from agentguard.spend.events import Meter, is_only_usage
 
-_SYNC = frozenset({"openai.Stream", "anthropic.Stream"})
-_ASYNC = frozenset({"openai.AsyncStream", "anthropic.AsyncStream"})
 _END: Any = object()
 
 
 def follow(call: ToolCall, value: Any, meter: Meter, *, hides_usage: bool) -> Any:
     """Return `value`, or a proxy for it if it is an open stream."""
-    names = lineage(value.__class__)
-    if names & _SYNC:
-        return _SyncStream(_Reading(call, value, meter, hides_usage, is_async=False))
-    if names & _ASYNC:
+    if isinstance(value, dict):
+        if "stream" not in value or not hasattr(events := value["stream"], "close"):
+            return value
+        # Bedrock's.
+        return value | {"stream": _SyncStream(_Reading(call, events, meter, False, is_async=False))}
+    if hasattr(value, "choices") or hasattr(value, "usage"):  # A whole response, such as a mock's.
+        return value
+    if isinstance(value, AsyncIterator) and (call.tool.is_async or not isinstance(value, Iterator)):
         return _AsyncStream(_Reading(call, value, meter, hides_usage, is_async=True))
+    if isinstance(value, Iterator):
+        return _SyncStream(_Reading(call, value, meter, hides_usage, is_async=False))
     return value
 
 
@@ -43,6 +47,7 @@ class _Reading:
         self, call: ToolCall, stream: Any, meter: Meter, hides_usage: bool, *, is_async: bool
     ) -> None:
         self.stream = stream
+        self._events: Any = stream if is_async or isinstance(stream, Iterator) else iter(stream)
         self._call = call
         self._meter = meter
         self._hides_usage = hides_usage
@@ -57,7 +62,7 @@ class _Reading:
             self._fetch = in_time(self._next, limit, is_async=is_async)
 
     async def _next(self, call: ToolCall) -> Any:
-        return await anext(self.stream, _END) if self._is_async else next(self.stream, _END)
+        return await anext(self._events, _END) if self._is_async else next(self._events, _END)
 
     async def next_event(self) -> Any:
         """Return the next event for the caller, or `_END`."""
@@ -82,8 +87,11 @@ class _Reading:
 
     async def close(self) -> None:
         try:
-            closing = self.stream.close()
-            if self._is_async:
+            names = ("aclose", "close") if self._is_async else ("close",)
+            # Mistral's streams are closed through their response.
+            owners = self.stream, getattr(self.stream, "response", None)
+            closers = (getattr(owner, name, None) for owner in owners for name in names)
+            if (close := next(filter(None, closers), None)) and is_awaitable(closing := close()):
                 await closing
         finally:
             await self._finish(NO_VALUE)

@@ -159,10 +159,16 @@ async def test_a_call_is_charged_what_it_used(ask):
 async def test_a_call_that_may_not_fit_ends_the_run_before_it_is_sent(ask, llm):
     with session(budget=Budget(max_cost=0.01)):
         with pytest.raises(BudgetExceededError):
-            await ask()
+            await ask(cap=4096)
         assert llm.requests == []
         await ask(cap=500)
     assert cap_of(llm.requests[0]) == 500
+
+
+async def test_the_default_cap_is_lowered_to_what_the_budget_can_pay(ask, llm):
+    with session(budget=Budget(max_output_tokens=700)):
+        await ask()
+    assert cap_of(llm.requests[0]) == 700
 
 
 async def test_the_default_cap_is_sent_under_a_limit(ask, llm):

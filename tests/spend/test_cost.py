@@ -45,7 +45,7 @@ def test_the_guarded_method_is_async_exactly_when_the_client_is(api):
 async def test_fifty_parallel_calls_stay_inside_a_cost_cap(api, server, stream):
     release = threading.Event()
     server.script(Reply("Hi", input_tokens=1000, output_tokens=1000, hold=release))
-    budget = Budget(max_cost=0.10)
+    budget = Budget(max_cost=0.10, max_wait=0)
     ask = api.guarded(budget=budget)
     prompt = "input" if api.name == "responses" else "messages"
     keywords = {prompt: [{"role": "user", "content": "x" * 1000}], api.cap: 1000}
