@@ -23,6 +23,8 @@ _COUNTS: Final = RESOURCES.index("tool_calls"), RESOURCES.index("requests")
 
 Entries: TypeAlias = tuple[tuple[int, int], ...]
 """Pairs of a resource's index and an amount other than 0."""
+Correction: TypeAlias = tuple[Entries, float] | tuple[Entries, float, Entries]
+"""Differences, when the charge was made, and its entries if it was a reservation."""
 
 
 def entries_of(amounts: Sequence[int]) -> Entries:
@@ -93,7 +95,7 @@ class Ledger(Machine):
     def charge(self, now: float, rules: Allowance, order: tuple[Entries, bool]) -> Statement | None:
         """Add the entries, unless that would pass a limit.
 
-        Only a final price raises alerts. Any other is a reservation, until `settle` or `release`.
+        Only a final price raises alerts. Any other is a reservation, until `correct` or `release`.
         """
         entries, is_final = order
         if now >= self.ends:
@@ -122,13 +124,6 @@ class Ledger(Machine):
             self.charge(now, rules, (entries, False))
             self.held = []
 
-    def settle(
-        self, now: float, rules: Allowance, order: tuple[Entries, float, Entries]
-    ) -> list[Notice]:
-        """Like `correct`, for a reservation, whose entries come last."""
-        self._let_go(order[2], order[1])
-        return self.correct(now, rules, order[:2])
-
     def release(
         self, now: float, rules: Allowance, order: tuple[Entries, float, list[int]]
     ) -> None:
@@ -148,9 +143,11 @@ class Ledger(Machine):
             self.credit += order[1]
         return now < self.ends
 
-    def correct(self, now: float, rules: Allowance, order: tuple[Entries, float]) -> list[Notice]:
-        """Add the differences between a charge, made at the given time, and what was used."""
-        differences, charged_at = order
+    def correct(self, now: float, rules: Allowance, order: Correction) -> list[Notice]:
+        """Add the differences between a charge and what was used."""
+        differences, charged_at = order[0], order[1]
+        if len(order) == 3:
+            self._let_go(order[2], charged_at)
         if now >= self.ends and any(amount > 0 for _, amount in differences):
             self._begin(now, rules)
         for resource, amount in differences:

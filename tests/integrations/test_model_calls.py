@@ -165,9 +165,13 @@ async def test_a_call_that_may_not_fit_ends_the_run_before_it_is_sent(ask, llm):
     assert cap_of(llm.requests[0]) == 500
 
 
-async def test_the_default_cap_is_lowered_to_what_the_budget_can_pay(ask, llm):
+@pytest.mark.parametrize(
+    "run",
+    [pydantic_ai_run, pydantic_ai_stream, langchain_invoke, agents_run, agents_stream_by_name],
+)
+async def test_the_default_cap_is_lowered_to_what_the_budget_can_pay(run, llm):
     with session(budget=Budget(max_output_tokens=700)):
-        await ask()
+        await run(llm, "priced", None)
     assert cap_of(llm.requests[0]) == 700
 
 

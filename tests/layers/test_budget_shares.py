@@ -213,7 +213,7 @@ def test_the_stores_agree_with_the_machine_on_reservations_and_credit(world):
         at, money = world.now - rng.choice([0, 0, 500]), (rng.choice(AMOUNTS), rng.choice(AMOUNTS))
         steps = [
             *((Ledger.charge, (entries, False), mode) for mode in (ADMIT, ADMIT, CHECK)),
-            (Ledger.settle, (tuple((index, -n) for index, n in entries), at, entries), APPLY),
+            (Ledger.correct, (tuple((index, -n) for index, n in entries), at, entries), APPLY),
             (Ledger.release, (entries, at, []), APPLY),
             (rng.choice([Ledger.adjust, Ledger.amend]), money, APPLY),
             (rng.choice([Ledger.net, Ledger.reset]), None, APPLY),

@@ -122,7 +122,7 @@ class Charge(Request):
         pairs = zip(attempt.bill.used, attempt.bill.quote.amounts, strict=True)
         differences = entries_of([used - held for used, held in pairs])
         return Step(
-            self.cell, Ledger.settle, (differences, permit.at, () if is_final else reserved)
+            self.cell, Ledger.correct, (differences, permit.at, () if is_final else reserved)
         )
 
     def released(self, permit: Permit, reply: list[Notice] | None) -> None:

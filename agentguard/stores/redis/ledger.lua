@@ -174,7 +174,8 @@ function Ledger.adjust(self, now, rules, order)
 end
 
 function Ledger.correct(self, now, rules, order)
-  local differences, charged_at = unpack(order)
+  local differences, charged_at, reservation = unpack(order)
+  let_go(self, reservation or {}, charged_at)
   for _, entry in ipairs(differences) do
     if now >= self.ends and compare(entry[2], 0) > 0 then begin(self, now, rules) end
   end
@@ -184,11 +185,6 @@ function Ledger.correct(self, now, rules, order)
     end
   end
   return now < self.ends and add_alerts(self, rules, {}) or {}
-end
-
-function Ledger.settle(self, now, rules, order)
-  let_go(self, order[3], order[2])
-  return Ledger.correct(self, now, rules, order)
 end
 
 function Ledger.cancel(self, _, _, order)

@@ -95,14 +95,13 @@ def _notices(notices: list[Any]) -> list[Notice]:
 
 
 ARGUMENTS: dict[Any, Callable[[Any], Any]] = {
-    **dict.fromkeys((Ledger.charge, Ledger.count, Ledger.correct, Ledger.cancel), _order),
-    Ledger.release: _order,
-    Ledger.settle: lambda order: (_entries(order[0]), order[1], _entries(order[2])),
+    **dict.fromkeys((Ledger.charge, Ledger.count, Ledger.cancel, Ledger.release), _order),
+    Ledger.correct: lambda order: (_entries(order[0]), order[1], *map(_entries, order[2:])),
     Ledger.open: _entries,
     **dict.fromkeys((Ledger.adjust, Ledger.amend), lambda order: list(map(_to_limbs, order))),
 }
 REPLIES: dict[Any, Callable[[Any], Any]] = {
     Ledger.charge: lambda reply: Statement(reply[0], _notices(reply[1])),
-    **dict.fromkeys((Ledger.correct, Ledger.settle), _notices),
+    Ledger.correct: _notices,
     **dict.fromkeys((Ledger.read, Ledger.net), lambda reply: Amounts(*_amounts(reply))),
 }
