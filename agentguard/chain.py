@@ -22,6 +22,7 @@ from agentguard.layers import permissions
 from agentguard.layers.budget import Spending
 from agentguard.layers.fallback import Fallback
 from agentguard.layers.loop_detection import LoopGuard
+from agentguard.layers.retry import Retry
 from agentguard.layers.timeout import Deadline, Timeout
 
 _CONTRADICTIONS = (
@@ -87,7 +88,13 @@ class Chain:
     ) -> None:
         options = {**policy, **own}
         price = options.get("cost") or FREE
-        tool = Tool.of(function, price, own, policy, id=id, parameters=parameters)
+        once, has_retry_left = price.take_over_retries(function)
+        defaults = {}
+        if has_retry_left:  # They happen here instead, where the budgets see them.
+            defaults = {"idempotent": True, "retry": Retry(100, 0.5, 60, on=has_retry_left)}
+            if self.body.function is function:
+                self.body.function = once
+        tool = Tool.of(function, price, own, {**defaults, **policy}, id=id, parameters=parameters)
         _reject_contradictions(tool)
         checks = _result_checks(options)
         tool = dataclasses.replace(tool, validation=validation_of(tool), result_checks=checks)

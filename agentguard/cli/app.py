@@ -25,7 +25,7 @@ _store = typer.Typer(
     help="Inspect or reset breakers, budgets and unknown outcomes.", no_args_is_help=True
 )
 _store.command("list")(store.list_states)
-for action in (store.reset, store.resolve, store.release):
+for action in (store.reset, store.credit, store.charge, store.resolve, store.release):
     _store.command()(action)
 app.add_typer(_store, name="store")
 

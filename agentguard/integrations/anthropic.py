@@ -164,9 +164,7 @@ class _Run(Middleware):
             return await awaited(call_next(request))
         exchange = _Exchange(lambda: call_next(request))
         try:
-            parsed = await self._meter.priced(
-                send, body["model"], lambda metered: metered(exchange, **body)
-            )
+            parsed = await awaited(self._meter.guarded(send)(exchange, **body))
         except _Rejected:
             return exchange.response
         # A stream is settled as it is read, so the SDK must read it through the guard's stand-in.

@@ -29,9 +29,7 @@ from pydantic_core import to_jsonable_python
 from agentguard import (
     ApprovalRequired,
     LLMCost,
-    ModelRequest,
     Policy,
-    TokenUsage,
     ValidationError,
     approval_check,
     feedback_for,
@@ -42,7 +40,8 @@ from agentguard import (
     with_cautions,
 )
 from agentguard.integrations._bridge import awaited, finish
-from agentguard.integrations._models import DEFAULT_OUTPUT_CAP, ModelMeter, tokens
+from agentguard.integrations._langchain_models import call_model
+from agentguard.integrations._models import DEFAULT_OUTPUT_CAP, ModelMeter
 from agentguard.integrations._tools import (
     Overrides,
     ToolGuards,
@@ -57,7 +56,6 @@ __all__ = ["GuardMiddleware", "GuardedToolNode"]
 _INJECTED_BY_NAME = ("callbacks", "run_manager", "runtime")
 _UNREADABLE = "unreadable_arguments"
 """Holds the text of a call's arguments, where LangChain wants an object."""
-_CAP_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 
 
 class GuardMiddleware(AgentMiddleware[Any, Any]):
@@ -107,26 +105,8 @@ class GuardMiddleware(AgentMiddleware[Any, Any]):
         self._guards.check_overrides(names, are_all=False)
         if model_session() is None:
             return await awaited(handler(request))
-        request, described = self._describe(request)
-        send = functools.partial(handler, request)
-        return await self._meter.call(described, send, _usage_of, is_async=is_async)
-
-    def _describe(self, request: AgentRequest[Any]) -> tuple[AgentRequest[Any], ModelRequest]:
-        model = getattr(request.model, "bound", request.model)
-        settings = {**getattr(request.model, "kwargs", {}), **request.model_settings}
-        facts = model._get_ls_params(**settings)  # The one place where all providers agree.
-        own = next(filter(None, map(settings.get, _CAP_FIELDS)), facts.get("ls_max_tokens"))
-        cap = self._meter.cap(own)
-        if cap != own:
-            field = next((name for name in _CAP_FIELDS if hasattr(model, name)), "max_tokens")
-            request = request.override(model_settings={**request.model_settings, field: cap})
-        messages = filter(None, (request.system_message, *request.messages))
-        prompt = {
-            "messages": [(m.content, getattr(m, "tool_calls", ())) for m in messages],
-            "tools": [self._definition_of(tool) for tool in request.tools],
-            "output": getattr(request.response_format, "schema", None),
-        }
-        return request, ModelRequest(facts.get("ls_model_name") or model.get_name(), prompt, cap)
+        tools = [self._definition_of(tool) for tool in request.tools]
+        return await call_model(self._meter, request, handler, tools, is_async=is_async)
 
     def _definition_of(self, tool: BaseTool | dict[str, Any]) -> dict[str, Any]:
         if not isinstance(tool, BaseTool):
@@ -136,15 +116,6 @@ class GuardMiddleware(AgentMiddleware[Any, Any]):
         if function is None:  # A provider's own kind of tool.
             return convert_to_openai_tool(tool)
         return {**function, "description": tool.description}
-
-
-def _usage_of(response: Any) -> TokenUsage | None:
-    reply = next((message for message in response.result if isinstance(message, AIMessage)), None)
-    if reply is None or not (used := reply.usage_metadata):
-        return None
-    cache = used.get("input_token_details") or {}
-    cached = cache.get("cache_read") or 0, cache.get("cache_creation") or 0
-    return tokens(used["input_tokens"], used["output_tokens"], *cached)
 
 
 def _mend_calls(request: AgentRequest[Any], response: Any) -> Any:

@@ -215,26 +215,32 @@ def _meter_model(model: Model, meter: ModelMeter) -> None:
     respond: Callable[..., Any] = model.get_response
     stream: Callable[..., Any] = model.stream_response
 
-    def prepare(method: Any, args: Any, kwargs: Any) -> tuple[ModelRequest, Callable[[], Any]]:
+    def prepare(method: Any, args: Any, kwargs: Any) -> tuple[ModelRequest, Any, Any]:
         if (session := current_session()) is not None:
             _charged[session] = _charged.get(session, 0) + 1
         named = dict(zip(_POSITIONAL, args, strict=False)) | kwargs
         settings = named["model_settings"] = copy.copy(named["model_settings"])
+        set_cap = (
+            None if settings.max_tokens else functools.partial(setattr, settings, "max_tokens")
+        )
         settings.max_tokens = meter.cap(settings.max_tokens)
         request = _describe(model, named)
         positional = [named.pop(name) for name in _POSITIONAL[: len(args)]]
-        return request, functools.partial(method, *positional, **named)
+        return request, functools.partial(method, *positional, **named), set_cap
 
     async def get_response(*args: Any, **kwargs: Any) -> Any:
         if model_session() is None:
             return await respond(*args, **kwargs)
-        return await meter.call(*prepare(respond, args, kwargs), _usage_of)
+        request, send, set_cap = prepare(respond, args, kwargs)
+        return await meter.call(request, send, _usage_of, set_cap=set_cap)
 
     def stream_response(*args: Any, **kwargs: Any) -> Any:
         if model_session() is None:
             return stream(*args, **kwargs)
-        request, start = prepare(stream, args, kwargs)
-        return meter.stream(request, start(), lambda e: _usage_of(getattr(e, "response", None)))
+        request, start, set_cap = prepare(stream, args, kwargs)
+        return meter.stream(
+            request, start(), lambda e: _usage_of(getattr(e, "response", None)), set_cap=set_cap
+        )
 
     methods = {"get_response": get_response, "stream_response": stream_response}
     vars(model).update({**methods, _MARK: True})

@@ -234,9 +234,11 @@ class _MeteredModel(WrapperModel):
         model_settings: ModelSettings | None,
         model_request_parameters: ModelRequestParameters,
     ) -> ModelResponse:
-        settings, request = self._describe(messages, model_settings, model_request_parameters)
+        settings, request, set_cap = self._describe(
+            messages, model_settings, model_request_parameters
+        )
         send = functools.partial(super().request, messages, settings, model_request_parameters)
-        response: ModelResponse = await self._meter.call(request, send, _usage_of)
+        response: ModelResponse = await self._meter.call(request, send, _usage_of, set_cap=set_cap)
         return response
 
     @contextlib.asynccontextmanager
@@ -247,7 +249,9 @@ class _MeteredModel(WrapperModel):
         model_request_parameters: ModelRequestParameters,
         run_context: RunContext[Any] | None = None,
     ) -> AsyncIterator[StreamedResponse]:
-        settings, request = self._describe(messages, model_settings, model_request_parameters)
+        settings, request, set_cap = self._describe(
+            messages, model_settings, model_request_parameters
+        )
         opened = super().request_stream(messages, settings, model_request_parameters, run_context)
 
         async def stream_then_response() -> AsyncGenerator[Any, None]:
@@ -255,7 +259,7 @@ class _MeteredModel(WrapperModel):
                 yield stream
             yield stream.get()
 
-        steps = self._meter.stream(request, stream_then_response(), _usage_of)
+        steps = self._meter.stream(request, stream_then_response(), _usage_of, set_cap=set_cap)
         async with contextlib.aclosing(steps):
             yield await anext(steps)
             async for _ in steps:
@@ -266,7 +270,7 @@ class _MeteredModel(WrapperModel):
         messages: list[ModelMessage],
         settings: ModelSettings | None,
         parameters: ModelRequestParameters,
-    ) -> tuple[ModelSettings | None, ModelRequest]:
+    ) -> tuple[ModelSettings | None, ModelRequest, Any]:
         own = (merge_model_settings(self.settings, settings) or {}).get("max_tokens")
         if cap := self._meter.cap(own):
             settings = {**(settings or {}), "max_tokens": cap}
@@ -280,7 +284,9 @@ class _MeteredModel(WrapperModel):
             + [{"type": tool.kind} for tool in parameters.native_tools],
             "output": parameters.output_object,
         }
-        return settings, ModelRequest(self.model_name, prompt, cap, self.base_url)
+        sent: Any = settings
+        set_cap = None if own else lambda lowered: sent.update(max_tokens=lowered)
+        return settings, ModelRequest(self.model_name, prompt, cap, self.base_url), set_cap
 
 
 def _billed(part: object) -> list[Any]:

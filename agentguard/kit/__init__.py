@@ -14,6 +14,7 @@ from agentguard._support.identity import identity, name_of
 from agentguard._support.ids import unique_id
 from agentguard._support.leaves import COLLECTIONS, fields_of, texts_in, with_fields, with_items
 from agentguard._support.locking import LOCK
+from agentguard._support.loops import running_loop
 from agentguard._support.redaction import REDACTED, describe_error, names_a_secret, redact_result
 from agentguard._support.tokens import token_spans
 from agentguard._support.values import NO_VALUE, SCALARS
@@ -35,12 +36,13 @@ from agentguard.core.sync import original
 from agentguard.core.timeouts import in_time, under_deadline
 from agentguard.core.tool import Tool
 from agentguard.core.trust import is_trusted, trust_of
-from agentguard.core.usage import Amounts, Usage, to_dollars, to_picos
+from agentguard.core.usage import Amounts, Remaining, Usage, to_dollars, to_picos
 from agentguard.core.verdicts import calls_for_fallback, verdict_on
 from agentguard.core.waiting import Place, clean_up, round_up, run_off_loop, sleep, wake_first
 from agentguard.failures import Effect, Outcome, Verdict, causes, note
 from agentguard.kit.gates import Failures, Gate, Permit, Request, Requester
 from agentguard.kit.portable import Portable
+from agentguard.kit.shares import Share
 from agentguard.kit.state import (
     Per,
     Scope,
@@ -78,11 +80,13 @@ __all__ = [
     "Permit",
     "Place",
     "Portable",
+    "Remaining",
     "Request",
     "Requester",
     "ResultCheck",
     "Scope",
     "Session",
+    "Share",
     "StatefulLayer",
     "Step",
     "Store",
@@ -132,6 +136,7 @@ __all__ = [
     "require_callable_from",
     "round_up",
     "run_off_loop",
+    "running_loop",
     "scope_key",
     "session_of",
     "settings",

@@ -85,7 +85,7 @@ class _Reader:
         return str(max(states, key=_WORST_LAST.index, default=CircuitState.CLOSED))
 
     def budget(self, budget: Budget, tool: Tool | None, per_tool: bool) -> dict[str, Any]:
-        shares = self._read(budget, tool, per_tool, Ledger.read)
+        shares = self._read(budget, tool, per_tool, Ledger.net)
         limits, left = {}, {}
         for index, (resource, limit) in enumerate(zip(RESOURCES, budget.limits, strict=True)):
             if limit != UNLIMITED:

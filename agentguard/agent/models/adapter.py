@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, TypeAlias
 
 from agentguard._support.kinds import kind_of
-from agentguard.agent.metering import Model, PriceIfKnown, Schemas, counted, is_paid_for
+from agentguard.agent.metering import Model, Schemas, counted, is_paid_for
 from agentguard.agent.reading import read_arguments
 from agentguard.agent.replies import ModelReply, ToolRequest, read_reply
 from agentguard.agent.schemas import api_name
@@ -16,11 +16,12 @@ from agentguard.core.sync import run_sync
 from agentguard.errors import ConfigurationError, ValidationError
 from agentguard.guard import guard
 from agentguard.policy import Options
-from agentguard.spend import ModelRequest
+from agentguard.spend import LLMCost, ModelRequest, figures
+from agentguard.spend.cost import affordable_cap
 from agentguard.spend.requests import request_to
 from agentguard.spend.responses import usage_of
 
-DEFAULT_OUTPUT_CAP = 4096
+DEFAULT_OUTPUT_CAP = figures.DEFAULT_OUTPUT_CAP
 
 Ask: TypeAlias = Callable[[list[Message], Schemas], Awaitable[ModelReply]]
 Describe: TypeAlias = Callable[[list[Message], Schemas], ModelRequest]
@@ -64,7 +65,9 @@ def fixed_parameters(
         raise ConfigurationError(f"parameters= cannot hold '{name}', which the run decides")
     fixed = dict(parameters or {})
     cap_name = next((name for name in _CAPS if name in fixed), cap_name)
-    return fixed | {cap_name: settings.count("the output cap", fixed.get(cap_name, cap))}
+    cap = fixed.get(cap_name, cap)
+    checked = settings.count("the output cap", cap)
+    return fixed | {cap_name: cap if cap is DEFAULT_OUTPUT_CAP else checked}
 
 
 def sdk_model(
@@ -85,7 +88,9 @@ def sdk_model(
         return request_to(create, {"model": model, **compose(messages, tools)})
 
     async def send(messages: list[Message], tools: Schemas) -> ModelReply:
-        response = create(model=model, **compose(messages, tools))
+        request = compose(messages, tools)
+        caps = {k: affordable_cap(v) for k, v in request.items() if v is DEFAULT_OUTPUT_CAP}
+        response = create(model=model, **(request | caps))
         response = await response if is_async else response
         if not hasattr(response, "model_dump"):  # The SDKs pass on a body that is not JSON.
             raise ValueError(f"the server of '{model}' did not answer in JSON; check its URL")
@@ -94,7 +99,7 @@ def sdk_model(
 
     defaults: Options = {"idempotent": True}  # Asking a model again has no side effect.
     if not getattr(getattr(options.get("policy"), "cost", None), "is_model_call", False):
-        defaults["cost"] = PriceIfKnown()
+        defaults["cost"] = LLMCost()._if_known()
     protected = counted(guard(as_model(send, model, is_async, describe), **(defaults | options)))
 
     async def ask(messages: list[Message], tools: Schemas) -> ModelReply:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from agentguard.algorithms.buckets import Buckets
 from agentguard.algorithms.circuit import Circuit, CircuitRules, Ticket
 from agentguard.algorithms.claim import Claim, Ending, Standing
-from agentguard.algorithms.ledger import Allowance, Ledger
+from agentguard.algorithms.ledger import Ledger
 from agentguard.algorithms.machine import Machine
 from agentguard.algorithms.slots import Slots
 from agentguard.algorithms.steps import Replies
@@ -42,7 +42,7 @@ def _step(step: Step) -> str:
     cell, operation, argument = step.cell, step.operation, step.argument
     if write := _ARGUMENTS.get(operation):
         argument = write(argument)
-    head = f'"{cell.machine.kind}","{operation.__name__}",{_rules(cell.rules)}'
+    head = f'"{cell.machine.kind}","{operation.__name__}",{_rules(ledger_wire.dated(cell.rules))}'
     return f"[{head},{_to_json(argument)},{'true' if step.is_binding else 'false'}]"
 
 
@@ -54,8 +54,8 @@ def _reply(step: Step, reply: Any) -> Any:
 
 @functools.lru_cache(maxsize=1024, typed=True)
 def _rules(rules: Any) -> str:
-    if isinstance(rules, Allowance):
-        rules = ledger_wire.rules_as_data(rules)
+    if isinstance(rules, ledger_wire.Dated):
+        rules = ledger_wire.rules_as_data(*rules)
     return _to_json(asdict(rules) if isinstance(rules, CircuitRules) else rules)
 
 
