@@ -65,6 +65,7 @@ _LAZY = {
     "result_content": "agentguard.adapting",
     "with_cautions": "agentguard.adapting",
     "model_session": "agentguard.adapting",
+    "ModelMeter": "agentguard.agent.model_meter",
     "Recorder": "agentguard.observability.recorder",
     "Observation": "agentguard.agent",
     "Toolbox": "agentguard.agent",
@@ -91,6 +92,7 @@ if TYPE_CHECKING:
         with_cautions,
     )
     from agentguard.agent import Observation, RunResult, Toolbox, arun_agent, run_agent
+    from agentguard.agent.model_meter import ModelMeter
     from agentguard.observability.recorder import Recorder
     from agentguard.observability.stats import stats
     from agentguard.spend import LLMCost, ModelRequest, TokenUsage
@@ -134,6 +136,7 @@ __all__ = [
     "Layer",
     "LoopDetectedError",
     "LoopDetector",
+    "ModelMeter",
     "ModelRequest",
     "ModelRetry",
     "Observation",

@@ -6,8 +6,7 @@ from typing import Any
 from langchain.agents.middleware import ModelRequest as AgentRequest
 from langchain_core.messages import AIMessage
 
-from agentguard import ModelRequest, TokenUsage
-from agentguard.integrations._models import ModelMeter, tokens
+from agentguard import ModelMeter, ModelRequest, TokenUsage
 
 _CAP_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "num_predict")
 _URL_FIELDS = ("openai_api_base", "anthropic_api_url")
@@ -90,7 +89,7 @@ def _usage_of(response: Any) -> TokenUsage | None:
     # A service tier puts its name before these.
     cached = sum(count or 0 for name, count in cache.items() if name.endswith("cache_read"))
     said = reply.response_metadata
-    return tokens(
+    return ModelMeter.tokens(
         used.get("input_tokens", 0),
         used.get("output_tokens", 0),
         cached,

@@ -18,6 +18,7 @@ from anthropic.tools import ToolError
 from agentguard import (
     ApprovalRequired,
     LLMCost,
+    ModelMeter,
     Policy,
     feedback_for,
     model_session,
@@ -26,7 +27,6 @@ from agentguard import (
     with_cautions,
 )
 from agentguard.integrations._bridge import awaited, finish
-from agentguard.integrations._models import ModelMeter, is_spending_limited
 from agentguard.integrations._tools import (
     Overrides,
     ToolGuards,
@@ -93,7 +93,7 @@ class GuardedClient:
         tools = [run.guard(tool) for tool in tools]
         names = [tool.name for tool in tools if isinstance(tool, _RUNNABLE)]
         self._guards.check_overrides(names, are_all=False)
-        if is_spending_limited():
+        if ModelMeter.is_spending_limited():
             # A request on a server's thread hides its size, and would reserve a context window.
             params.setdefault("thread", False)
         runner = self._client.with_middleware(run).beta.messages.tool_runner(tools=tools, **params)

@@ -29,6 +29,7 @@ from pydantic_core import to_jsonable_python
 from agentguard import (
     ApprovalRequired,
     LLMCost,
+    ModelMeter,
     Policy,
     ValidationError,
     approval_check,
@@ -41,7 +42,6 @@ from agentguard import (
 )
 from agentguard.integrations._bridge import awaited, finish
 from agentguard.integrations._langchain_models import call_model
-from agentguard.integrations._models import DEFAULT_OUTPUT_CAP, ModelMeter
 from agentguard.integrations._tools import (
     Overrides,
     ToolGuards,
@@ -79,7 +79,7 @@ class GuardMiddleware(AgentMiddleware[Any, Any]):
         *,
         overrides: Overrides | None = None,
         model_cost: LLMCost | None = None,
-        max_output_tokens: int = DEFAULT_OUTPUT_CAP,
+        max_output_tokens: int = ModelMeter.DEFAULT_OUTPUT_CAP,
     ) -> None:
         self._guards = ToolGuards(policy, overrides)
         self._meter = ModelMeter(model_cost, max_output_tokens)

@@ -24,6 +24,7 @@ from agentguard import (
     AgentGuardError,
     ConfigurationError,
     LLMCost,
+    ModelMeter,
     ModelRequest,
     Policy,
     Session,
@@ -34,12 +35,6 @@ from agentguard import (
 )
 from agentguard.integrations._agents_tools import guard_tool
 from agentguard.integrations._bridge import awaited
-from agentguard.integrations._models import (
-    DEFAULT_OUTPUT_CAP,
-    ModelMeter,
-    session_budgets,
-    tokens,
-)
 from agentguard.integrations._tools import Overrides, ToolGuards
 
 __all__ = ["guard_agent", "guard_run_config"]
@@ -57,7 +52,7 @@ def guard_agent(
     *,
     overrides: Overrides | None = None,
     model_cost: LLMCost | None = None,
-    max_output_tokens: int = DEFAULT_OUTPUT_CAP,
+    max_output_tokens: int = ModelMeter.DEFAULT_OUTPUT_CAP,
 ) -> _Agent:
     """Guard the agent's function and MCP tools, in place, and return it.
 
@@ -85,7 +80,7 @@ def guard_run_config(
     config: RunConfig | None = None,
     *,
     model_cost: LLMCost | None = None,
-    max_output_tokens: int = DEFAULT_OUTPUT_CAP,
+    max_output_tokens: int = ModelMeter.DEFAULT_OUTPUT_CAP,
 ) -> RunConfig:
     """Return a copy of `config` that charges its models to the enclosing session.
 
@@ -274,4 +269,4 @@ def _usage_of(response: Any) -> TokenUsage | None:
         return None
     cache = used.input_tokens_details
     cached = (getattr(cache, name, 0) or 0 for name in ("cached_tokens", "cache_write_tokens"))
-    return tokens(used.input_tokens, used.output_tokens, *cached)
+    return ModelMeter.tokens(used.input_tokens, used.output_tokens, *cached)

@@ -27,6 +27,7 @@ from agentguard import (
     ApprovalRequired,
     ConfigurationError,
     LLMCost,
+    ModelMeter,
     ModelRequest,
     ModelRetry,
     Policy,
@@ -37,7 +38,6 @@ from agentguard import (
     trust_prompt,
     with_cautions,
 )
-from agentguard.integrations._models import DEFAULT_OUTPUT_CAP, ModelMeter, tokens
 from agentguard.integrations._tools import (
     Overrides,
     ToolGuards,
@@ -78,7 +78,7 @@ class GuardCapability(AbstractCapability[Any]):
         *,
         overrides: Overrides | None = None,
         model_cost: LLMCost | None = None,
-        max_output_tokens: int = DEFAULT_OUTPUT_CAP,
+        max_output_tokens: int = ModelMeter.DEFAULT_OUTPUT_CAP,
     ) -> None:
         self._guards = ToolGuards(policy, overrides)
         self._meter = ModelMeter(model_cost, max_output_tokens)
@@ -307,6 +307,6 @@ def _usage_of(response: object) -> TokenUsage | None:
     if not isinstance(response, ModelResponse) or response.state in ("incomplete", "interrupted"):
         return None
     used = response.usage
-    return tokens(
+    return ModelMeter.tokens(
         used.input_tokens, used.output_tokens, used.cache_read_tokens, used.cache_write_tokens
     )

@@ -5,21 +5,14 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
-from agentguard import (
-    Budget,
-    ConfigurationError,
-    LLMCost,
-    ModelRequest,
-    TokenUsage,
-    current_session,
-    guard,
-)
-from agentguard.integrations._bridge import awaited, finish
-from agentguard.spend import figures
+from agentguard._support.kinds import is_awaitable
+from agentguard.core.sync import run_sync
+from agentguard.errors import ConfigurationError
+from agentguard.guard import guard
+from agentguard.sessions import current_session
+from agentguard.spend import LLMCost, ModelRequest, TokenUsage, figures
 from agentguard.spend.cost import affordable_cap
 from agentguard.spend.responses import usage_of as usage_in
-
-DEFAULT_OUTPUT_CAP = figures.DEFAULT_OUTPUT_CAP
 
 CapSetter = Callable[[int], Any]
 UsageReader = Callable[[Any], TokenUsage | None]
@@ -33,38 +26,16 @@ class _Reply(NamedTuple):
     usage: TokenUsage | None
 
 
-def tokens(
-    sent: int,
-    written: int,
-    cache_read: int,
-    cache_write: int,
-    *,
-    cache_write_1h: int = 0,
-    original: Any = None,
-) -> TokenUsage | None:
-    """The frameworks report zeros when the provider reported nothing, which is not free.
-
-    `original` is what the framework kept of the provider's response, which may say more.
-    """
-    itemised = None if original is None else usage_in(original)
-    if itemised and itemised.input_tokens >= sent and itemised.output_tokens >= written:
-        return itemised
-    if not (sent or written):
-        return None
-    counts = TokenUsage(max(sent, cache_read + cache_write), written, cache_read, cache_write)
-    return figures.Consumption(counts, (("cache_write_1h_tokens", cache_write_1h),)).as_usage()
-
-
-def session_budgets() -> list[Budget]:
-    session = current_session()
-    return session.budgets_in_force if session else []
-
-
-def is_spending_limited() -> bool:
-    return any(budget.caps_output for budget in session_budgets())
-
-
 class ModelMeter:
+    """Reserves and settles the requests that a framework makes, for an adapter.
+
+    Args:
+        cost: The user's prices, if they gave any.
+        output_cap: For a request that has none, under a limit on spending.
+    """
+
+    DEFAULT_OUTPUT_CAP = figures.DEFAULT_OUTPUT_CAP
+
     def __init__(self, cost: LLMCost | None, output_cap: int = DEFAULT_OUTPUT_CAP) -> None:
         if not isinstance(cost, LLMCost | None):
             raise ConfigurationError(
@@ -74,12 +45,39 @@ class ModelMeter:
             raise ConfigurationError("max_output_tokens must be a whole number, at least 1")
         self._cost = (cost or LLMCost())._if_known()
         self._output_cap = int(output_cap)
-        self._may_lower_cap = output_cap is DEFAULT_OUTPUT_CAP
+        self._may_lower_cap = output_cap is self.DEFAULT_OUTPUT_CAP
         self._guarded: dict[object, Callable[..., Any]] = {}
+
+    @staticmethod
+    def tokens(
+        sent: int,
+        written: int,
+        cache_read: int,
+        cache_write: int,
+        *,
+        cache_write_1h: int = 0,
+        original: Any = None,
+    ) -> TokenUsage | None:
+        """The frameworks report zeros when the provider reported nothing, which is not free.
+
+        `original` is what the framework kept of the provider's response, which may say more.
+        """
+        itemised = None if original is None else usage_in(original)
+        if itemised and itemised.input_tokens >= sent and itemised.output_tokens >= written:
+            return itemised
+        if not (sent or written):
+            return None
+        counts = TokenUsage(max(sent, cache_read + cache_write), written, cache_read, cache_write)
+        return figures.Consumption(counts, (("cache_write_1h_tokens", cache_write_1h),)).as_usage()
+
+    @staticmethod
+    def is_spending_limited() -> bool:
+        session = current_session()
+        return session is not None and any(each.caps_output for each in session.budgets_in_force)
 
     def cap(self, own: int | None) -> int | None:
         """Return the output cap to send. A limit on spending can hold only if there is one."""
-        return own or (self._output_cap if is_spending_limited() else None)
+        return own or (self._output_cap if self.is_spending_limited() else None)
 
     def guarded(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Return the function, guarded as a model call."""
@@ -102,8 +100,8 @@ class ModelMeter:
         than the request's, just before `send` is called.
         """
         metered = self.guarded(_send_async if is_async else _send)
-        reply = await awaited(metered(*self._adjustable(request, set_cap), send, usage_of))
-        return reply.value
+        reply = metered(*self._adjustable(request, set_cap), send, usage_of)
+        return (await reply if is_async else reply).value
 
     async def stream(
         self,
@@ -140,13 +138,14 @@ async def _send_async(
     _: ModelRequest, prepare: Callable[[], Any], send: Callable[[], Any], usage_of: UsageReader
 ) -> _Reply:
     prepare()
-    value = await awaited(send())
+    if is_awaitable(value := send()):
+        value = await value
     return _Reply(value, usage_of(value))
 
 
 @_model_call
 def _send(request: ModelRequest, *rest: Any) -> _Reply:
-    return finish(_send_async(request, *rest))
+    return run_sync(_send_async(request, *rest))
 
 
 @_model_call
