@@ -18,6 +18,7 @@ from agentguard.core.wrappers import chain_of, guarded_function
 from agentguard.errors import ConfigurationError
 from agentguard.kit.admission import Admission, Repeats
 from agentguard.kit.gates import Gate
+from agentguard.kit.session_limits import SessionLimits
 from agentguard.layers.budget import Spending
 from agentguard.layers.fallback import Fallback
 from agentguard.layers.loop_detection import LoopGuard
@@ -110,7 +111,7 @@ def _layers(tool: Tool) -> Iterator[Any]:
     gates = [*map(get, ("circuit_breaker", "rate_limit", "concurrency_limit")), *per_attempt]
     spending = Spending(get("budget") or (), tool)
     requesters = [gate.requester(tool) for gate in gates if isinstance(gate, Gate)]
-    admission = Admission([*requesters, spending], tool, always_holds=bool(inside))
+    admission = Admission([*requesters, SessionLimits(), spending], tool, always_holds=bool(inside))
 
     yield tool.validation
     yield get("custom_validators") and CustomValidators(tool.options["custom_validators"])

@@ -5,12 +5,19 @@ from typing import Any
 
 from agentguard._support.entries import current_entry
 from agentguard.core import settings
-from agentguard.core.lost_sessions import SCOPES, SCOPES_BY_TENANT
+from agentguard.core.lost_sessions import (
+    LIMITS_MODEL_CALLS,
+    LIMITS_TOOL_CALLS,
+    SCOPES,
+    SCOPES_BY_TENANT,
+)
 from agentguard.core.session import Session
 from agentguard.core.usage import Usage
 from agentguard.errors import ConfigurationError
 from agentguard.layers.budget import Budget, usage_of
+from agentguard.layers.concurrency_limit import ConcurrencyLimiter
 from agentguard.layers.loop_detection import LoopDetector
+from agentguard.layers.rate_limit import RateLimiter
 from agentguard.policy import check_budgets
 
 
@@ -26,6 +33,8 @@ def session(
     *,
     tenant: str | None = None,
     budget: Budget | Sequence[Budget] | None = None,
+    rate_limit: RateLimiter | None = None,
+    concurrency_limit: ConcurrencyLimiter | None = None,
     deps: Any = None,
     loop_detector: LoopDetector | bool | None = None,
     approved: Iterable[str] | None = None,
@@ -43,6 +52,9 @@ def session(
         tenant: Whose calls these are, for layers with `per="tenant"`.
         budget: Limits every call in the session. It is this session's own, unless its `per=` says
             otherwise.
+        rate_limit: Limits all the tools inside together. It too is this session's own, unless its
+            `per=` says otherwise.
+        concurrency_limit: The same, for how many run at once.
         deps: Anything that validators and tools need; they find it on `call.deps`.
         loop_detector: Watches all calls. By default only a model's are watched; False, none.
         approved: The `approval_id`s of calls that a person has approved.
@@ -74,7 +86,7 @@ def session(
     reach = 0 if transparent and deps is None else SCOPES | SCOPES_BY_TENANT * (tenant is not None)
     for each in budgets:
         reach |= each.reach
-    return _MeteredSession(
+    made = _MeteredSession(
         None if id is None else _name("id", id),
         None if tenant is None else _name("tenant", tenant),
         deps,
@@ -85,12 +97,26 @@ def session(
         detached is not False and settings.flag("detached", detached),
         reach,
     )
+    if rate_limit is not None:
+        _limit(made, "rate_limit", rate_limit, RateLimiter)
+        made.reach |= LIMITS_MODEL_CALLS * (rate_limit.max_tokens is not None)
+    if concurrency_limit is not None:
+        _limit(made, "concurrency_limit", concurrency_limit, ConcurrencyLimiter)
+    return made
 
 
 def current_session() -> Session | None:
     """Return the innermost session that has been entered, or None."""
     current: Session | None = current_entry().session
     return current
+
+
+def _limit(limited: Session, keyword: str, limiter: Any, kind: type) -> None:
+    if not isinstance(limiter, kind):
+        raise settings.invalid(keyword, f"a {kind.__name__}(...)", limiter)
+    limited.limiters += (limiter,)
+    limited.is_limited = True
+    limited.reach |= LIMITS_TOOL_CALLS
 
 
 def _detector(value: Any) -> LoopDetector | bool:

@@ -15,6 +15,7 @@ from collections.abc import Callable
 from typing import Any
 
 from agentguard._support.locking import after_fork
+from agentguard._support.signals import errors_ignored
 
 # The latest phase goes to the end. A callback in Python would swallow a Ctrl-C that came during
 # a collection.
@@ -62,7 +63,7 @@ def catch_up() -> bool:
             # It stays in the queue meanwhile, so that other threads know to wait for it.
             _in_hand.append(_put_off[0])
             try:
-                with contextlib.suppress(Exception):  # There is no caller left to raise it to.
+                with errors_ignored():  # There is no caller left to raise it to.
                     _in_hand[0]()
             finally:
                 _put_off.popleft()

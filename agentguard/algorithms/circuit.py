@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar, Final, NamedTuple
 
-from agentguard.algorithms.machine import DAY, Machine, Undoing
+from agentguard.algorithms.machine import DAY, FOREVER, Machine, Undoing
 
 CLOSED: Final = "closed"
 OPEN: Final = "open"
@@ -43,6 +43,10 @@ class Ticket(NamedTuple):
     """Whether a success would change the state as it stood, so that it is worth reporting."""
     changed_to: str = ""
 
+    @property
+    def is_held(self) -> bool:
+        return self.wait > FOREVER / 2
+
 
 class Result(NamedTuple):
     generation: int
@@ -67,6 +71,17 @@ class Circuit(Machine):
     probe: int = 0
     probe_lease_ends: float = 0.0
     probe_hangs_at: float = 0.0
+
+    @property
+    def is_held(self) -> bool:
+        return self.phase == OPEN and self.opened_at == FOREVER
+
+    def hold(self, now: float, rules: CircuitRules, _: None = None) -> None:
+        """Open until a reset. As a time that never comes, older versions obey it too."""
+        self._open(FOREVER)
+
+    def check_hold(self, now: float, rules: CircuitRules, _: None = None) -> Ticket | None:
+        return Ticket(self.generation, FOREVER) if self.is_held else None
 
     def admit(self, now: float, rules: CircuitRules, terms: ProbeTerms) -> Ticket | None:
         """None stands for `Ticket(0)`, which is what a circuit with no history gives."""
@@ -112,6 +127,8 @@ class Circuit(Machine):
         self._become(CLOSED)
 
     def keep_until(self, now: float, rules: CircuitRules) -> float:
+        if self.is_held:
+            return FOREVER
         is_fresh = not (self.generation or self.failures or self.recent)
         return now if is_fresh else now + rules.recovery_timeout + DAY
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import typer
 
 from agentguard._support.redaction import printable, redact_secrets
-from agentguard.cli import store, traces
+from agentguard.cli import operations, store, traces
 from agentguard.cli.terminal import CommandError
 from agentguard.errors import ConfigurationError, StoreUnavailableError
 from agentguard.observability.trace_format import TraceError
@@ -25,8 +25,9 @@ _store = typer.Typer(
     help="Inspect or reset breakers, budgets and unknown outcomes.", no_args_is_help=True
 )
 _store.command("list")(store.list_states)
-for action in (store.reset, store.resolve, store.release):
+for action in (store.reset, store.resolve, store.release, operations.accept_loss):
     _store.command()(action)
+_store.command("open")(operations.open_breaker)
 app.add_typer(_store, name="store")
 
 

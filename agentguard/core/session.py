@@ -31,6 +31,10 @@ class Session:
         key: Unique to this tenant and id, or to this anonymous session.
     """
 
+    limiters: tuple[Any, ...] = ()
+    is_limited = False
+    """Whether it, or a session around it, has limiters."""
+
     def __init__(
         self,
         id: str | None,
@@ -158,6 +162,8 @@ class Session:
             self._require_tenant_of(parent)
             self.parent = parent
             self.reach |= parent.reach
+            if parent.is_limited:
+                self.is_limited = True
             self.tenant = parent.tenant if self.tenant is None else self.tenant
             self.deps = parent.deps if self.deps is None else self.deps
             if self.loop_detector is None:

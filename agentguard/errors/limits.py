@@ -20,7 +20,7 @@ class CircuitOpenError(AgentGuardError):
     """The tool keeps failing, so it is not being called.
 
     Attributes:
-        recovery_in: Seconds until the next probe.
+        recovery_in: Seconds until the next probe. It is infinite while the breaker is held open.
     """
 
     code = "circuit_open"
@@ -32,6 +32,8 @@ class CircuitOpenError(AgentGuardError):
 
     @property
     def feedback(self) -> str:
+        if self.recovery_in == math.inf:
+            return f"'{self.tool_name}' has been switched off. Do not call it again; {CARRY_ON}"
         return (
             f"'{self.tool_name}' is unavailable after repeated failures. "
             f"Do not call it for {span(self.recovery_in)}; {CARRY_ON}"
@@ -113,7 +115,7 @@ class ToolTimeoutError(AgentGuardError, builtins.TimeoutError):
 
 
 class StoreUnavailableError(AgentGuardError):
-    """The shared store did not answer, and the call cannot safely run without it."""
+    """The shared store did not answer or has lost data, and the call cannot safely run."""
 
     code = "store_unavailable"
 

@@ -2,13 +2,27 @@
 
 import enum
 import logging
+import math
+from collections.abc import Sequence
 from typing import Any
 
 from agentguard import kit
 from agentguard.algorithms import circuit
 from agentguard.algorithms.circuit import Circuit, CircuitRules, ProbeTerms, Result, Ticket
 from agentguard.errors import CircuitOpenError, ConfigurationError
-from agentguard.kit import Cell, Gate, Per, Permit, Request, Scope, Step, Tool, settings
+from agentguard.kit import (
+    BlockGate,
+    Cell,
+    Per,
+    Permit,
+    Request,
+    Requester,
+    Scope,
+    Step,
+    Tool,
+    ToolCall,
+    settings,
+)
 
 _MIN_PATIENCE = 1.0
 _NO_HISTORY = Ticket(0)
@@ -25,8 +39,10 @@ class CircuitState(enum.StrEnum):
     OPEN = circuit.OPEN
 
 
-class CircuitBreaker(Gate):
+class CircuitBreaker(BlockGate):
     """Raises `CircuitOpenError` instead of calling a tool that keeps failing.
+
+    It also guards a block, as `with breaker:` or `async with breaker:`.
 
     Args:
         failure_threshold: Opens after this many failures in a row.
@@ -79,8 +95,49 @@ class CircuitBreaker(Gate):
     @property
     def state(self) -> CircuitState:
         """The state for the current session or tenant, or else the worst of all that it keeps."""
-        states = [CircuitState(cell.apply(Circuit.read)) for cell in self.visible_cells()]
+        cells = self.visible_cells() + self._switches()
+        states = [CircuitState(cell.apply(Circuit.read)) for cell in cells]
         return max(states, key=list(CircuitState).index, default=CircuitState.CLOSED)
+
+    def open(self) -> None:
+        """Refuse every call until `reset()`: the current session's or tenant's, or else all.
+
+        Raises:
+            StoreUnavailableError: The shared store did not answer, so other workers do not know.
+        """
+        if self.name is None and not self.scopes and self.store().is_shared:
+            raise ConfigurationError("this CircuitBreaker has no name and no tool to be known by")
+        switches = self._switches() if self._is_seen_whole() else []
+        cells = switches if switches and self._asks_switch() else switches + self.visible_cells()
+        for cell in {cell.id: cell for cell in cells}.values():
+            cell.apply(Circuit.hold)
+            kit.emit("circuit_opened", None, logging.WARNING, circuit=cell.key)
+
+    def reset(self) -> None:
+        super().reset()
+        for switch in self._switches() if self._is_seen_whole() else ():
+            switch.apply(Circuit.reset)
+
+    def requester(self, tool: Tool) -> Requester:
+        own = super().requester(tool)
+        return _WithSwitch(self, own) if self._asks_switch() else own
+
+    def _asks_switch(self) -> bool:
+        return self.per not in (None, "all")
+
+    def _switches(self) -> list[Cell]:
+        """With many states, one more stands for all, also for those that have yet to be made."""
+        if not self._asks_switch() and (self.name is not None or self.store().is_shared):
+            return []
+        tools: list[Tool | None] = [scope.tool for scope in self.scopes]
+        cells = [self.cell(None, None, tool) for tool in tools or [None]]
+        return list({cell.id: cell for cell in cells}.values())
+
+    def _is_seen_whole(self) -> bool:
+        session = kit.current_session()
+        return not (
+            session and (self.per == "session" or (self.per == "tenant" and session.tenant))
+        )
 
     def scope(self, tool: Tool, *, per_tool: bool = False) -> Scope:
         """A policy's breaker is for each tool alone, unless it says otherwise."""
@@ -88,13 +145,39 @@ class CircuitBreaker(Gate):
         return super().scope(tool, per_tool=per_tool or (is_unscoped and tool.inherits(self)))
 
     def request(self, cell: Cell, tool: Tool) -> Request:
+        if not (self._asks_switch() or cell.store.is_shared):
+            # A policy's tools have a state each. One that is made after `open()` begins held.
+            switch = self.cell(None, None, tool)
+            if switch.key != cell.key and switch.apply(Circuit.check_hold):
+                cell.apply(Circuit.hold)
         patience = max(tool.time_limit + _MIN_PATIENCE, self.rules.recovery_timeout)
         request = _Pass(cell, Circuit.admit, ProbeTerms(cell.store.lease, patience), tool)
         request.failures = self._failures
         return request
 
 
-class _Pass(Request):
+class _WithSwitch(Requester):
+    def __init__(self, breaker: CircuitBreaker, own: Requester) -> None:
+        self._breaker = breaker
+        self._own = own
+        self.varies_by_session, self.varies_by_call = own.varies_by_session, own.varies_by_call
+
+    async def requests(self, call: ToolCall) -> Sequence[Request]:
+        cell = self._breaker.cell(None, None, call.tool)
+        return [_Check(cell, Circuit.check_hold, None, call.tool), *await self._own.requests(call)]
+
+
+class _Check(Request):
+    def refusal(self, permit: Permit) -> CircuitOpenError:
+        name, recovery_in = permit.call.tool_name, kit.round_up(permit.reply.wait)
+        problem = f"is open; next probe in {recovery_in:g} s"
+        if permit.reply.is_held:
+            problem, recovery_in = "is held open until it is reset", math.inf
+        message = f"the circuit of '{name}' {problem}"
+        return CircuitOpenError(message, tool_name=name, recovery_in=recovery_in)
+
+
+class _Pass(_Check):
     """Asks to pass, and reports how the attempt went if that can change anything."""
 
     settles_at_failure = True
@@ -102,14 +185,6 @@ class _Pass(Request):
 
     def is_plain_yes(self, reply: Ticket) -> bool:
         return not (reply.wait or reply.success_matters)
-
-    def refusal(self, permit: Permit) -> CircuitOpenError:
-        name, recovery_in = permit.call.tool_name, kit.round_up(permit.reply.wait)
-        return CircuitOpenError(
-            f"the circuit of '{name}' is open; next probe in {recovery_in:g} s",
-            tool_name=name,
-            recovery_in=recovery_in,
-        )
 
     def granted(self, permit: Permit) -> None:
         if probe := permit.reply.probe:

@@ -6,14 +6,14 @@ from agentguard import kit
 from agentguard.algorithms.machine import Holder
 from agentguard.algorithms.slots import Slots
 from agentguard.errors import ConcurrencyLimitError
-from agentguard.kit import RUNTIME, Cell, Gate, Per, Permit, Request, Step, Tool, settings
+from agentguard.kit import RUNTIME, Cell, Limiter, Per, Permit, Request, Step, Tool, settings
 
 
-class ConcurrencyLimiter(Gate):
+class ConcurrencyLimiter(Limiter):
     """Raises `ConcurrencyLimitError` when its slots and its queue are full.
 
     Threads and tasks share the slots. A stream holds one until it ends, and so does a thread that
-    a timeout has abandoned.
+    a timeout has abandoned. It also guards a block, as `with limiter:` or `async with limiter:`.
 
     Args:
         max_running: How many calls may run at once.

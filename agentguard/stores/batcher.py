@@ -6,11 +6,11 @@ also tries again after an outage and renews leases.
 
 import contextlib
 import math
-import queue
 import threading
+import time
 import types
 from collections.abc import Callable, Generator
-from time import monotonic, sleep
+from time import monotonic
 from typing import Any
 
 from agentguard.stores.commands import Command, TaskWaiter, ThreadWaiter
@@ -25,17 +25,21 @@ _RETIRE_AFTER = 30.0
 
 
 class Batcher:
-    """One thread at a time uses the transport."""
+    """One thread at a time uses the transport.
+
+    It blocks on no lock that was made in advance. If gevent were patched in later, such a lock
+    would take all greenlets for one thread, or stop them all.
+    """
 
     def __init__(self, transport: Transport, renew_every: float) -> None:
         self.pending = PendingWrites(transport)
         self._transport = transport
         self._renew_every = renew_every
         self._renewals: dict[object, Callable[[], None]] = {}
-        self._in_use = threading.RLock()
-        self._user = 0
+        self._user: dict[None, int] = {}
         self._thread_runs = threading.Lock()
-        self._wake_ups: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._has_news = self._awaits_transport = False
+        self._asleep: threading.Lock | None = None
         self._is_closed = False
 
     async def deliver(self, command: Command, loop: Any, limit: float | None) -> None:
@@ -60,7 +64,7 @@ class Batcher:
             if pending:
                 self._wake_thread()
         # A signal handler may make a call in the very thread that is using the transport.
-        if command.is_settled or self._user == threading.get_ident():
+        if command.is_settled or self._user.get(None) == threading.get_ident():
             return
         command.waiter = waiter = ThreadWaiter() if loop is None else TaskWaiter(loop)
         since = monotonic()
@@ -83,24 +87,42 @@ class Batcher:
         self._renewals.pop(owner, None)
 
     def _wake_thread(self) -> None:
-        if self._wake_ups.empty():
-            self._wake_ups.put(None)
+        self._rouse()
         self._start_thread()
+
+    def _rouse(self) -> None:
+        self._has_news = True
+        if (asleep := self._asleep) is not None and asleep.locked():
+            with contextlib.suppress(RuntimeError):  # Another thread was quicker.
+                asleep.release()
+
+    def _sleep(self, seconds: float) -> None:
+        asleep = threading.Lock()
+        asleep.acquire()
+        self._asleep = asleep
+        if not self._has_news:
+            asleep.acquire(timeout=max(seconds, 0))
+        self._asleep, self._has_news = None, False
 
     def flush(self) -> int:
         """Wait, for at most the timeout, until all is sent. Return how much is not."""
         gives_up_at = monotonic() + self._transport.timeout
         while (self.pending or self._user) and monotonic() < gives_up_at:
             self._wake_thread()
-            sleep(0.01)
+            time.sleep(0.01)
         self._with_transport(self._transport.close)  # SQLite then folds its log into the one file.
         return len(self.pending)
 
     def close(self) -> None:
+        self.retire()
+        self._rouse()
+        while self._user.get(None) not in (None, threading.get_ident()):
+            time.sleep(0.001)
+        self._transport.close()
+
+    def retire(self) -> None:
+        """End the thread. A greenlet, unlike a thread, goes on in a forked child."""
         self._is_closed = True
-        self._wake_ups.put(None)
-        with self._in_use:
-            self._transport.close()
 
     async def _send_from_loop(self, command: Command, loop: Any) -> None:
         """Spare a lone task two changes of thread, by looking for the reply between turns.
@@ -116,22 +138,21 @@ class Batcher:
                 if self._with_transport(pending.collect, command) is not False:
                     return
 
-    def _with_transport(self, work: Callable[..., Any], *arguments: Any, wait: bool = False) -> Any:
+    def _with_transport(self, work: Callable[..., Any], *arguments: Any) -> Any:
         """Return what the work does, or None if someone else is using the transport."""
-        if self._user == (me := threading.get_ident()):
+        user, me = self._user, threading.get_ident()
+        if user.get(None) == me:
             return None
         try:  # Taken inside, so that a KeyboardInterrupt cannot leave it taken for good.
-            if not self._in_use.acquire(wait):
-                return None
-            self._user = me
-            return work(*arguments)
+            return work(*arguments) if user.setdefault(None, me) == me else None
         finally:
-            if self._user == me:
-                self._user = 0
-            try:  # noqa: SIM105 - an interrupt could come while suppress() is entered.
-                self._in_use.release()
-            except RuntimeError:  # It was someone else's.
+            try:
+                if user[None] == me:  # No call comes first, after which an interrupt could.
+                    del user[None]
+            except KeyError:
                 pass
+            if self._awaits_transport and not user:
+                self._rouse()
 
     def _start_thread(self) -> None:
         if not (self._is_closed or self._thread_runs.locked()):
@@ -165,11 +186,18 @@ class Batcher:
                 for renew in self._renewals.copy().values():
                     renew()
             if pending:
-                self._with_transport(pending.attempt, wait=True)
+                self._awaits_transport = True
+                if not self._with_transport(self._take_turn):
+                    self._sleep(_RETRY_AFTER)
+                    continue
+            self._awaits_transport = False
             if not pending or (pending.failures > 1 and not pending.fresh):
-                pause = min(_RETRY_AFTER if pending else _RETIRE_AFTER, renew_at - monotonic())
-                with contextlib.suppress(queue.Empty):
-                    self._wake_ups.get(timeout=max(pause, 0))
+                self._sleep(min(_RETRY_AFTER if pending else _RETIRE_AFTER, renew_at - monotonic()))
+
+    def _take_turn(self) -> bool:
+        self._awaits_transport = False
+        self.pending.attempt()
+        return True
 
 
 @types.coroutine

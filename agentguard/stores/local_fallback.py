@@ -7,12 +7,13 @@ from dataclasses import replace
 from agentguard.algorithms.buckets import Buckets
 from agentguard.algorithms.circuit import Circuit
 from agentguard.algorithms.ledger import UNLIMITED, Ledger
+from agentguard.algorithms.paced import Paced
 from agentguard.algorithms.slots import Slots
 from agentguard.algorithms.steps import APPLY, Replies
 from agentguard.stores.base import Step
 from agentguard.stores.memory import MemoryStore
 
-_KINDS = (f"{Buckets.kind}:", f"{Circuit.kind}:", f"{Slots.kind}:")
+_KINDS = tuple(f"{machine.kind}:" for machine in (Buckets, Paced, Circuit, Slots))
 
 
 def is_kept_locally(key: str) -> bool:
@@ -31,6 +32,7 @@ class LocalFallback:
 
     def __init__(self) -> None:
         self._memory = MemoryStore()
+        self.held_open: set[str] = set()
         self.keys = self._memory.keys
 
     def run(self, steps: Sequence[Step], mode: str) -> Replies:
@@ -44,6 +46,21 @@ class LocalFallback:
         """Keep up with the slots that the store gives, since they still count in an outage."""
         if own := [self._twin(step, sys.maxsize) for step in steps if step.cell.machine is Slots]:
             self._memory.batch(own).run(APPLY)
+
+    def follow_switches(self, steps: Sequence[Step], replies: Replies) -> None:
+        """Keep up with the breakers that are held open, so that an outage does not close them."""
+        for place, step in enumerate(steps):
+            cell, reply = step.cell, replies.get(place) if replies else None
+            if step.operation in (Circuit.admit, Circuit.check_hold, Circuit.hold):
+                is_held = step.operation is Circuit.hold or (reply is not None and reply.is_held)
+                if is_held != (cell.key in self.held_open):
+                    (self.held_open.add if is_held else self.held_open.discard)(cell.key)
+                    twin = self._twin(step, cell.rules).cell
+                    twin.apply(Circuit.hold if is_held else Circuit.reset)
+                if reply is not None and reply.wait:  # The later steps have not run.
+                    return
+            elif step.operation is Circuit.reset:
+                self.held_open.discard(cell.key)
 
     def _twin(self, step: Step, rules: object) -> Step:
         return replace(step, cell=self._memory.cell(step.cell.machine, step.cell.key, rules))

@@ -69,6 +69,10 @@ def _new_store(address: "Address") -> Store:
         from agentguard.stores.sqlite import SqliteTransport
 
         return SharedStore(SqliteTransport(address.place, address.timeout), address)
+    if address.kind == "postgres":
+        from agentguard.stores.postgres.transport import PostgresTransport
+
+        return SharedStore(PostgresTransport(address), address)
     from agentguard.stores.redis.transport import RedisTransport
 
     return SharedStore(RedisTransport(address), address)

@@ -5,7 +5,6 @@ whether it ran.
 """
 
 import collections
-import contextlib
 import itertools
 import math
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
+from agentguard._support.signals import errors_ignored, pass_on_signal
 from agentguard.errors import ConfigurationError
 from agentguard.stores.commands import Command, Outage, wake_callers
 from agentguard.stores.transport import RECALL_LIMIT, Transport
@@ -93,6 +93,7 @@ class PendingWrites:
             self.failures += 1
             self._fail(error)
         except Exception as error:
+            pass_on_signal(error)
             self.failures += 1
             # A connection that was closed while idle fails at once, and is worth a second try.
             if self.failures > 1 or monotonic() - began > self._transport.timeout / 2:
@@ -110,7 +111,7 @@ class PendingWrites:
         if is_alone and self._transport.is_connected:
             batch = self._new_batch(monotonic())
             batch.commands += _taken_from(self.fresh, 1)
-            with contextlib.suppress(Exception):  # The next attempt finds out what happened.
+            with errors_ignored():  # The next attempt finds out what happened.
                 if self._transport.start(batch.number, command.request):
                     return True
                 self._requeue(batch)
@@ -119,7 +120,7 @@ class PendingWrites:
     def collect(self, command: Command) -> bool:
         """Read the reply to a command that was started. Return False if it has yet to come."""
         if (batch := self._in_doubt) is not None and batch.commands[:1] == [command]:
-            with contextlib.suppress(Exception):
+            with errors_ignored():
                 if not self._transport.has_reply():
                     return False
                 self._resolve(batch)
@@ -153,14 +154,16 @@ class PendingWrites:
     def _requeue(self, batch: _Batch) -> None:
         self._in_doubt = None
         for command in reversed(batch.commands):
-            if command.receipt is None:
+            if command.receipt is None and (command.must_arrive or command.error is None):
                 (self.overdue if command.must_arrive else self.fresh).appendleft(command)
 
     def _finish(self, batch: _Batch, receipts: list[Any]) -> None:
-        for command, receipt in zip(batch.commands, receipts, strict=True):
+        for command, receipt in zip(batch.commands, receipts, strict=False):
             command.finish(receipt)
         self._in_doubt, self.round_trip = None, monotonic() - batch.sent_at
-        wake_callers(batch.commands)
+        if len(receipts) < len(batch.commands):
+            self._requeue(batch)
+        wake_callers(batch.commands[: len(receipts)])
 
     def _fail(self, error: Exception) -> None:
         waiting = [self.fresh.popleft() for _ in range(len(self.fresh))]

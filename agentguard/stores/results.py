@@ -1,12 +1,12 @@
 """A tool's result as JSON, rebuilt by its return hint. What would come back changed is not kept."""
 
-import contextlib
 import functools
 import types
 import weakref
 from typing import Any
 
 from agentguard._support.copies import private_copy, size_as_tree
+from agentguard._support.signals import errors_ignored
 from agentguard._support.values import NO_VALUE
 from agentguard.core.tool import Tool
 
@@ -29,7 +29,7 @@ def pack(tool: Tool | None, result: Any) -> str | None:
         return None
     ways = [(_BY_HINT, True), (_BY_HINT, False), (_AS_IT_IS, True)]
     for way, by_alias in ways if tool else [(_BY_HINT_IF_IT_FITS, True)]:
-        with contextlib.suppress(Exception):  # Hints, serializers and `==` are all users' code.
+        with errors_ignored():  # Hints, serializers and `==` are all users' code.
             adapter = _adapter_of(tool if way == _BY_HINT else None)
             data = adapter.dump_json((copy,), by_alias=by_alias, round_trip=True, warnings=False)
             if len(data) > MAX_BYTES:
@@ -44,7 +44,7 @@ def unpack(tool: Tool, packed: str) -> Any:
     way, _, text = packed.partition(":")
     owners: dict[str, list[Tool | None]] = {_BY_HINT: [tool], _AS_IT_IS: [None]}
     for owner in owners.get(way, [tool, None]):
-        with contextlib.suppress(Exception):
+        with errors_ignored():
             return _adapter_of(owner).validate_json(f"[{text}]")[0]
     return NO_VALUE
 

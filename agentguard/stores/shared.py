@@ -12,6 +12,7 @@ from agentguard._support import collector
 from agentguard._support.ids import unique_id
 from agentguard._support.locking import LOCK, after_fork
 from agentguard._support.loops import running_loop
+from agentguard._support.signals import pass_on_signal
 from agentguard.algorithms.machine import Machine
 from agentguard.algorithms.slots import Slots
 from agentguard.algorithms.steps import ADMIT, APPLY, CHECK, Replies
@@ -27,6 +28,7 @@ from agentguard.stores import results
 from agentguard.stores.base import Batch, Cell, Receipt, Step, Store, undoing
 from agentguard.stores.batcher import Batcher
 from agentguard.stores.commands import Command, Outage
+from agentguard.stores.history import ACCEPT, DataLost
 from agentguard.stores.local_fallback import LocalFallback, is_kept_locally, only_keeps_count
 from agentguard.stores.optimistic import OptimisticBatch
 from agentguard.stores.transport import Transport, peek
@@ -76,6 +78,7 @@ class SharedStore(Store):
         except ConfigurationError:
             raise
         except Exception as error:
+            pass_on_signal(error)
             reason = self.transport.explain(error)
         if self.tools_cut_off and is_kept_locally(prefix):
             return self.local.keys(prefix)
@@ -91,6 +94,10 @@ class SharedStore(Store):
         """Return a copy of a state, and the store's time. It needs no rules and writes nothing."""
         now, replies, _ = self.batch([Step(self.cell(machine, key, None), peek)]).run(APPLY)
         return replies and replies[0], now
+
+    def accept_loss(self) -> None:
+        """Let every worker go on with what the store holds now."""
+        _SharedBatch(self, ()).run(ACCEPT)
 
     def pack(self, tool: Tool | None, result: Any) -> Any:
         return results.pack(tool, result)
@@ -109,7 +116,18 @@ class SharedStore(Store):
         self.batcher.close()
 
     def unavailable(self, reason: str, tool_name: str = "") -> StoreUnavailableError:
-        problem = f"the store at {self.label} did not answer ({reason}); try again when it is back"
+        return self._refusal(f"did not answer ({reason}); try again when it is back", tool_name)
+
+    def has_lost_data(self, tool_name: str) -> StoreUnavailableError:
+        return self._refusal(
+            "has lost data: it was emptied, rolled back or replaced, so spend may be forgotten and "
+            "side effects could run again; to go on with what it holds, run "
+            "`agentguard store accept-loss --store URL`",
+            tool_name,
+        )
+
+    def _refusal(self, problem: str, tool_name: str) -> StoreUnavailableError:
+        problem = f"the store at {self.label} {problem}"
         message = f"'{tool_name}' did not run, because {problem}" if tool_name else problem
         return StoreUnavailableError(message, tool_name=tool_name)
 
@@ -125,6 +143,7 @@ class SharedStore(Store):
 
     def start_afresh(self) -> None:
         """Leave the parent's connection, leases and unsent writes to the parent."""
+        self.batcher.retire()
         self.transport.start_afresh()
         self.batcher = Batcher(self.transport, self.lease / _RENEWALS_PER_LEASE)
 
@@ -152,6 +171,8 @@ class _SharedBatch(Batch):
         operations = {step.operation.__name__ for step in steps}
         if operations == {"reset"}:
             store.local.run(steps, APPLY)
+        if operations in ({"reset"}, {"hold"}):
+            store.local.follow_switches(steps, None)
         if command.receipt is not None:
             return command.receipt
         reason = self._why_unanswered(command)
@@ -167,13 +188,15 @@ class _SharedBatch(Batch):
             if (receipt := command.receipt) is not None:
                 if store.tools_cut_off:
                     store.report_answer(call)
+                if receipt[1] or store.local.held_open:
+                    store.local.follow_switches(self._steps, receipt[1])
                 if self._has_slots and mode == ADMIT:
                     held = {step.cell for step in undoing(self._steps, receipt)}
                     store.local.follow([step for step in self._steps if step.cell in held])
                 return receipt
             if command.error is None and time_to_wait(call) == 0:
                 raise out_of_time(call, "the store")
-            reason = self._why_unanswered(command)
+            reason = self._why_unanswered(command, call.tool_name)
         except BaseException:
             command.abandon()
             raise
@@ -240,10 +263,12 @@ class _SharedBatch(Batch):
             undo = _SharedBatch(self._store, steps)._command(APPLY, must_arrive=True)
             self._store.batcher.post(undo, first=True)
 
-    def _why_unanswered(self, command: Command) -> str:
+    def _why_unanswered(self, command: Command, tool_name: str = "") -> str:
         """Return the cause of an outage, and raise anything else."""
         if isinstance(error := command.error, ConfigurationError):
             raise ConfigurationError(*error.args)  # A copy, since many callers may share it.
+        if isinstance(error, DataLost):
+            raise self._store.has_lost_data(tool_name)
         if error is not None and not isinstance(error, Outage):
             raise error
         return str(error or self._silence)

@@ -8,17 +8,14 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 from agentguard._support.locking import LOCK
-from agentguard.algorithms.machine import Machine
-from agentguard.algorithms.steps import BoundStep, apply_steps
 from agentguard.core.runtime import RUNTIME
 from agentguard.errors import ConfigurationError
-from agentguard.stores.base import Cell, Step
 from agentguard.stores.local_fallback import is_kept_locally
-from agentguard.stores.transport import FORMAT, Transport, peek, state_from, text_of
+from agentguard.stores.sql import Request, SqlTransport, Work, Write
+from agentguard.stores.transport import FORMAT
 
 APPLICATION_ID = int.from_bytes(b"AgGd")
 
@@ -28,65 +25,69 @@ _SCHEMA = (
     f"PRAGMA application_id = {APPLICATION_ID}",
     f"PRAGMA user_version = {FORMAT}",
 )
+# The store's own records. They are apart from `states`, which older versions read too.
+_HISTORY = """CREATE TABLE IF NOT EXISTS history
+    (key TEXT PRIMARY KEY, expires REAL NOT NULL, state TEXT NOT NULL)"""
 _IDENTITY = """SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master)
     FROM pragma_application_id, pragma_user_version"""
-_LOAD = "SELECT state FROM states WHERE key = ? AND expires > ?"
-_SAVE = """INSERT INTO states VALUES (?, ?, ?)
+_LOAD = "SELECT state FROM {} WHERE key = ? AND expires > ?"
+_SAVE = """INSERT INTO {} VALUES (?, ?, ?)
     ON CONFLICT (key) DO UPDATE SET expires = excluded.expires, state = excluded.state"""
-_DELETE = "DELETE FROM states WHERE key = ?"
+_DELETE = "DELETE FROM {} WHERE key = ?"
 # Each new state clears away more than one old one, so the file never needs a long sweep.
-_SWEEP = "DELETE FROM states WHERE rowid IN (SELECT rowid FROM states WHERE expires <= ? LIMIT 8)"
+_SWEEP = "DELETE FROM {0} WHERE rowid IN (SELECT rowid FROM {0} WHERE expires <= ? LIMIT 8)"
 _KEYS = "SELECT key FROM states WHERE key >= ?1 AND key < ?1 || x'ff' AND expires > ?2 ORDER BY key"
 
 _BUSY = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL)
-_Request: TypeAlias = tuple[Sequence[Step], str]
 _Value = TypeVar("_Value")
 _TRANSPORTS: "weakref.WeakSet[SqliteTransport]" = weakref.WeakSet()
 _jitter = random.SystemRandom()
 
 
-@dataclass(slots=True)
-class _Loaded:
-    """A state, which is read once in a batch and written once at its end."""
+class _Rows:
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._database = database
+        self.now, self.real_now = RUNTIME.clock.wall(), time.time()
 
-    state: Machine
-    stored_text: str
-    rules: Any = None
+    def load(self, key: str) -> str:
+        table, now = self._place_of(key)
+        return str((self._database.execute(_LOAD.format(table), (key, now)).fetchone() or [""])[0])
 
-    def save(self, database: sqlite3.Connection, key: str, now: float) -> None:
-        text = text_of(self.state)
-        if text == (self.stored_text or text_of(type(self.state)())):
-            return
-        if not self.stored_text:
-            database.execute(_SWEEP, (now,))
-        if (expires := self.state.keep_until(now, self.rules)) > now:
-            database.execute(_SAVE, (key, expires, text))
+    def save(self, write: Write) -> None:
+        table, now = self._place_of(write.key)
+        if write.is_new:
+            self._database.execute(_SWEEP.format(table), (now,))
+        if write.expires > now:
+            self._database.execute(_SAVE.format(table), write[:3])
         else:
-            database.execute(_DELETE, (key,))
+            self._database.execute(_DELETE.format(table), (write.key,))
+
+    def _place_of(self, key: str) -> tuple[str, float]:
+        return ("history", self.real_now) if key.startswith("~") else ("states", self.now)
 
 
-class SqliteTransport(Transport):
+class SqliteTransport(SqlTransport):
     _database: sqlite3.Connection | None
     _is_durable: bool | None
-    _committed: tuple[int, list[Any]] | None
+    _latest: Work | None
 
     def __init__(self, path: str, timeout: float) -> None:
         self.label = path
         self.timeout = timeout
         self._path = path
-        self.start_afresh()
+        self._file: tuple[int, int] | None = None
+        super().__init__()
         with LOCK:
             _TRANSPORTS.add(self)
-
-    def prepare(self, steps: Sequence[Step], mode: str) -> _Request:
-        return steps, mode
 
     def connect(self) -> None:
         self._when_free(lambda database, is_retry: None)
 
-    def send(self, number: int, requests: Sequence[_Request]) -> list[Any]:
+    def send(self, number: int, requests: Sequence[Request]) -> list[Any]:
         # Spend and side effects must outlast a power cut. Breakers and limiters need not.
-        is_durable = not all(is_kept_locally(s.cell.key) for steps, _ in requests for s in steps)
+        is_durable = not all(
+            steps and all(is_kept_locally(step.cell.key) for step in steps) for steps, _ in requests
+        )
 
         def run(database: sqlite3.Connection, is_retry: bool) -> list[Any]:
             if is_durable != self._is_durable:
@@ -96,22 +97,24 @@ class SqliteTransport(Transport):
             with self._transaction(database, lock=is_retry):
                 if (version := database.execute("PRAGMA user_version").fetchone()[0]) != FORMAT:
                     raise self.too_new(version)
-                now = RUNTIME.clock.wall()
-                loaded: dict[str, _Loaded] = {}
-                replies = [self._run(database, now, loaded, *request) for request in requests]
-                for key, one in loaded.items():
-                    one.save(database, key, now)
-                self._committed = number, replies
-            return replies
+                rows = _Rows(database)
+                work = self._work_out(rows, number, requests)
+                for write in work.writes:
+                    rows.save(write)
+                if work.has_exact_writes:
+                    rows.save(self._receipt_for(work))
+                self._latest = work
+            return self._committed(work)
 
         return self._when_free(run)
 
-    def recall(self, number: int, requests: Sequence[_Request]) -> list[Any] | None:
+    def recall(self, number: int, requests: Sequence[Request]) -> list[Any] | None:
         def take_turn(database: sqlite3.Connection, is_retry: bool) -> None:
             database.executescript("BEGIN IMMEDIATE; ROLLBACK")
 
         self._when_free(take_turn)  # An outage is not over while the file can only be read.
-        return self._committed[1] if self._committed and self._committed[0] == number else None
+        work = self._latest
+        return self._committed(work) if work and work.number == number else None
 
     def keys(self, prefix: str) -> list[str]:
         return self._when_free(
@@ -127,8 +130,9 @@ class SqliteTransport(Transport):
                 database.close()
 
     def start_afresh(self) -> None:
+        super().start_afresh()
         self.lock = threading.RLock()
-        self._database = self._is_durable = self._committed = None
+        self._database = self._is_durable = self._latest = None
         self.is_connected = False
 
     def explain(self, error: Exception) -> str:
@@ -142,6 +146,9 @@ class SqliteTransport(Transport):
         while True:
             try:
                 with self.lock:
+                    # SQLite would go on with a file that has been deleted or replaced.
+                    if self._database and self._file != self._file_at_path():
+                        self.close()
                     return work(self._database or self._open(), is_retry)
             except sqlite3.Error as error:
                 if getattr(error, "sqlite_errorcode", 0) & 0xFF not in _BUSY:
@@ -162,6 +169,10 @@ class SqliteTransport(Transport):
                     for statement in _SCHEMA if self._is_blank(database) else ():
                         database.execute(statement)
             database.execute("PRAGMA journal_mode = WAL").fetchone()
+            database.execute(_HISTORY)
+            # On macOS a plain sync stops at the drive's cache.
+            database.executescript("PRAGMA fullfsync = ON; PRAGMA checkpoint_fullfsync = ON")
+            self._file = self._file_at_path()
         except BaseException:
             database.close()
             raise
@@ -195,40 +206,19 @@ class SqliteTransport(Transport):
                 yield
                 database.commit()
             except sqlite3.Error:  # After some errors SQLite has rolled back by itself.
-                self._committed = None
+                self._latest = None
                 raise
         finally:
             if database.in_transaction:
-                self._committed = None
+                self._latest = None
                 database.rollback()
 
-    def _run(
-        self,
-        database: sqlite3.Connection,
-        now: float,
-        loaded: dict[str, _Loaded],
-        steps: Sequence[Step],
-        mode: str,
-    ) -> Any:
+    def _file_at_path(self) -> tuple[int, int] | None:
         try:
-            bound: list[BoundStep] = []
-            for place, step in enumerate(steps):
-                cell = step.cell
-                one = loaded[cell.key] = loaded.get(cell.key) or self._load(database, now, cell)
-                one.rules = one.rules if step.operation is peek else cell.rules
-                bound.append(step.bound_to(one.state, place))
-            return now, apply_steps(bound, now, now, mode), False
-        except sqlite3.Error:
-            raise
-        except Exception as error:  # It must not fail the others in its batch.
-            return error
-
-    def _load(self, database: sqlite3.Connection, now: float, cell: Cell) -> _Loaded:
-        text = (database.execute(_LOAD, (cell.key, now)).fetchone() or [""])[0]
-        try:
-            return _Loaded(state_from(cell.machine, text), text)
-        except (TypeError, ValueError):
-            raise self.unreadable(cell.key) from None
+            status = os.stat(self._path)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        return status.st_dev, status.st_ino
 
 
 _forking = threading.local()

@@ -6,7 +6,8 @@ import json
 from collections.abc import Sequence
 from typing import Any, Final
 
-from agentguard._support.redaction import printable
+from agentguard._support.redaction import REDACTED, printable
+from agentguard.algorithms.buckets import BUCKETS, Buckets
 from agentguard.algorithms.machine import DAY, Machine
 from agentguard.errors import ConfigurationError
 from agentguard.stores.base import Step
@@ -17,6 +18,9 @@ FORMAT: Final = 1
 RECALL_LIMIT: Final = DAY
 """For how many seconds a transport can tell whether a batch ran."""
 
+BATCH_BYTES: Final = 2**20
+"""A batch ends with the request that takes it past this size, in either direction."""
+
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
@@ -26,12 +30,20 @@ def peek(state: Machine, now: float, rules: Any, _: None = None) -> Machine:
 
 
 def text_of(state: Any) -> str:
-    return _to_json({field.name: getattr(state, field.name) for field in dataclasses.fields(state)})
+    fields = {field.name: getattr(state, field.name) for field in dataclasses.fields(state)}
+    if type(state) is Buckets:
+        # The first release refuses a field that it does not know, but keeps the end of this list.
+        used, updated = fields.pop("used"), fields.pop("updated")
+        fields = {"used": [*used, fields], "updated": updated}
+    return _to_json(fields)
 
 
 def state_from(machine: type[Machine], text: str) -> Machine:
     """Raises `TypeError` or `ValueError` for text that is no state of this machine."""
-    return machine(**json.loads(text)) if text else machine()
+    fields = dict(json.loads(text)) if text else {}
+    if machine is Buckets and (used := fields.get("used")):
+        fields |= used.pop() if len(used) > BUCKETS else {"used": [*used, 0.0][:BUCKETS]}
+    return machine(**fields)
 
 
 class Transport:
@@ -41,12 +53,14 @@ class Transport:
 
     Attributes:
         label: Names the database in messages, without any password.
+        password: What a message must not show.
         timeout: Seconds after which a wait for the database fails.
         is_connected: Whether `connect` has nothing to do.
     """
 
     label: str
     timeout: float
+    password: str | None = None
     is_connected = False
 
     def can_run(self, machine: type[Machine]) -> bool:
@@ -61,7 +75,10 @@ class Transport:
         raise NotImplementedError
 
     def send(self, number: int, requests: Sequence[Any]) -> list[Any]:
-        """Run the requests in order, atomically. Return each one's receipt, or its own error."""
+        """Run the requests in order, atomically. Return each one's receipt, or its own error.
+
+        It may stop early, at `BATCH_BYTES`. The requests that get no receipt have not run.
+        """
         raise NotImplementedError
 
     def start(self, number: int, request: Any) -> bool:
@@ -88,7 +105,8 @@ class Transport:
 
     def explain(self, error: Exception) -> str:
         """Return why the database did not answer, fit for a message."""
-        return printable(str(error).rstrip(".") or type(error).__name__)
+        text = str(error).replace(str(self.password), REDACTED) if self.password else str(error)
+        return printable(" ".join(text.split()).rstrip(".") or type(error).__name__)
 
     def too_new(self, version: int) -> ConfigurationError:
         return ConfigurationError(

@@ -2,7 +2,7 @@
 
 import os
 from typing import Any, NamedTuple
-from urllib.parse import parse_qsl, urlencode
+from urllib.parse import parse_qsl, quote, urlencode
 
 from agentguard.core import settings
 from agentguard.errors import ConfigurationError
@@ -14,6 +14,7 @@ REDIS_SCHEMES = {
     "valkey": "redis",
     "valkeys": "rediss",
 }
+_POSTGRES_SCHEMES = ("postgresql", "postgres", "postgresql+psycopg")
 _DAY = 86_400
 
 
@@ -21,11 +22,11 @@ class Address(NamedTuple):
     """Where a store is, and its options. Equal addresses are one store.
 
     Attributes:
-        kind: `"sqlite"` or `"redis"`.
-        place: An absolute path, a Redis URL without our options, or a client's connection pool.
+        kind: `"sqlite"`, `"postgres"` or `"redis"`.
+        place: An absolute path, a URL without our options, or a client's connection pool.
         timeout: Seconds that a call waits for the store.
         lease: Seconds after which a worker that has gone silent loses what it holds.
-        prefix: Starts every key in Redis.
+        prefix: Starts every key in Redis or Postgres.
     """
 
     kind: str
@@ -43,9 +44,13 @@ def address_of(target: Any) -> Address:
         return target
     if isinstance(target, str):
         return _parse(target.strip())
+    if node := getattr(target, "get_default_node", lambda: None)():  # A client of a cluster.
+        target = getattr(node, "redis_connection", None) or target
     if hasattr(pool := getattr(target, "connection_pool", None), "connection_kwargs"):
         return Address("redis", pool)
-    raise settings.invalid("store", "a URL, or a client of a single Redis primary", target)
+    raise settings.invalid(
+        "store", "a URL, or a client of Redis (for a cluster, a sync one)", target
+    )
 
 
 def _parse(url: str) -> Address:
@@ -62,18 +67,22 @@ def _parse(url: str) -> Address:
         # Writers take turns at the file, so a healthy wait is longer than one for Redis.
         ours.setdefault("timeout", 2.0)
         return Address("sqlite", _path_of(place), **ours)
-    if scheme not in REDIS_SCHEMES:
+    is_postgres = scheme in _POSTGRES_SCHEMES
+    if not (is_postgres or scheme in REDIS_SCHEMES):
         raise ConfigurationError(
-            "store must be a URL such as 'sqlite:///guard.db', 'redis://localhost:6379/0' or "
-            "'memory://'"
+            "store must be a URL such as 'sqlite:///guard.db', 'redis://localhost:6379/0', "
+            "'postgresql://localhost/app' or 'memory://'"
         )
     if "#" in rest or any("@" in part for part in options) or "@" in place.partition("/")[2]:
         raise ConfigurationError(
-            "the Redis URL cannot be read; in a password, write / as %2F, ? as %3F and # as %23"
+            "the store's URL cannot be read; in a password, write / as %2F, ? as %3F and # as %23"
         )
     if "prefix" in options:
         ours["prefix"] = settings.text("prefix", options.pop("prefix")).removesuffix(":") + ":"
-    theirs = urlencode(sorted(options.items()))
+    theirs = urlencode(sorted(options.items()), quote_via=quote)
+    if is_postgres:
+        ours.setdefault("timeout", 2.0)
+        return Address("postgres", f"postgresql://{place}?{theirs}", **ours)
     return Address("redis", f"{REDIS_SCHEMES[scheme]}://{place.rstrip('/')}?{theirs}", **ours)
 
 

@@ -1,4 +1,4 @@
-"""Measures the shared stores: `python -m tests.benchmarks.stores`. It starts its own Redis."""
+"""Measures the shared stores: `python -m tests.benchmarks.stores`. It starts its own servers."""
 
 import argparse
 import asyncio
@@ -13,7 +13,8 @@ import limits.aio.strategies
 
 from agentguard import Budget, CircuitBreaker, RateLimiter, configure, guard
 from tests.benchmarks.timing import best_of, time_sync
-from tests.support.redis import DURABLE, Proxy, RedisServer
+from tests.support import databases
+from tests.support.redis import DURABLE, Proxy, RedisServer, cluster
 
 PER_HOUR = 10**7
 TASKS = 32
@@ -154,6 +155,19 @@ def measure_throughput(stores, seconds, rounds):
             print(f"{name:16}{f'{tasks} tasks' if tasks else '1 thread':10}{figures}{cost}")
 
 
+def measure_cost(stores, rounds, calls=64):
+    print("\nBreaker, limiter and budget in one process: µs a call, and calls a second")
+    with asyncio.Runner() as runner:
+        for name, url in stores.items():
+            configure(store=url)
+            timers = (
+                time_sync(fully_guarded(add), calls),
+                time_tasks(runner, fully_guarded(async_add), 4 * calls, TASKS),
+            )
+            alone, crowd = (f"{cost:8.1f}{1e6 / cost:9.0f}" for cost in best_of(rounds, *timers))
+            print(f"{name:16}1 thread{alone}   {TASKS} tasks{crowd}")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=1, help="of each throughput round")
@@ -163,6 +177,8 @@ def main():
         tempfile.TemporaryDirectory() as folder,
         RedisServer(folder) as plain,
         RedisServer(folder, *DURABLE) as durable,
+        cluster(folder) as nodes,
+        databases.postgres(durable=True) as port,
     ):
         count_round_trips(plain)
         compare_with_limits(plain, rounds=30)
@@ -170,7 +186,10 @@ def main():
             "SQLite": (f"sqlite:///{Path(folder, 'guard.db')}", None),
             "Redis": (plain.url, plain),
             "Redis, durable": (durable.url, durable),
+            "Postgres": (f"postgresql://postgres@{databases.HOST}:{port}/postgres", None),
         }
+        urls = {name: url for name, (url, _) in stores.items()}
+        measure_cost({"Memory": "memory://", **urls, "Redis Cluster": nodes[0].url}, rounds=15)
         if options.rounds:
             measure_throughput(stores, options.seconds, options.rounds)
 

@@ -10,6 +10,7 @@ from agentguard import (
     CircuitOpenError,
     CircuitState,
     ModelRetry,
+    Policy,
     RateLimiter,
     guard,
     session,
@@ -145,3 +146,14 @@ def test_per_tenant_state_is_read_and_reset_for_the_current_tenant():
     assert breaker.state is CircuitState.OPEN
     breaker.reset()
     assert breaker.state is CircuitState.CLOSED
+
+
+def test_a_policys_breaker_that_is_held_open_also_stops_tools_made_later():
+    policy = Policy(circuit_breaker=(breaker := CircuitBreaker()))
+    early = guard(lambda: "ok", policy=policy)
+    early()
+    breaker.open()
+    tools = early, guard(lambda: "ok", policy=policy)
+    assert [type(attempt(tool)) for tool in tools] == [CircuitOpenError] * 2
+    breaker.reset()
+    assert [tool() for tool in tools] == ["ok"] * 2

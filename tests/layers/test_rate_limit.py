@@ -4,8 +4,9 @@ import asyncio
 
 import pytest
 
-from agentguard import RateLimiter, RateLimitError, guard, session
-from tests.support.kinds import Script, attempt, together
+from agentguard import ConfigurationError, RateLimiter, RateLimitError, guard, session
+from tests.benchmarks import adaptive
+from tests.support.kinds import Script, attempt, in_background, together
 
 
 def admitted(tool, tries=100):
@@ -15,8 +16,8 @@ def admitted(tool, tries=100):
 @pytest.mark.parametrize("rate", [{"calls_per_second": 3}, {"calls_per_hour": 7, "burst": 1}])
 def test_after_sleeping_for_retry_after_a_lone_caller_succeeds(kind, clock, rate):
     tool = kind.guard(Script("ran"), rate_limit=RateLimiter(**rate))
-    admitted(tool, 3)
     for _ in range(5):
+        admitted(tool, 3)
         wait = attempt(tool).retry_after
         clock.advance(wait - 0.002)
         assert isinstance(attempt(tool), RateLimitError)
@@ -135,3 +136,47 @@ async def test_a_newcomer_does_not_overtake_a_waiter_whose_token_has_come(clock)
     await tool("newcomer")
     await waiter
     assert served == ["first", "waiter", "newcomer"]
+
+
+@pytest.mark.parametrize(("unit", "period"), [("minute", 60), ("hour", 3600), ("day", 86_400)])
+def test_a_spent_call_comes_back_one_period_later(clock, unit, period):
+    tool = guard(lambda: 1, rate_limit=RateLimiter(**{f"calls_per_{unit}": 60}))
+    assert admitted(tool, 10) == 10
+    clock.advance(period / 2)
+    assert (admitted(tool), attempt(tool).retry_after) == (50, period / 2)
+    clock.advance(period / 2)
+    assert admitted(tool) == 10
+
+
+def test_burst_refills_only_the_shortest_period_evenly(clock):
+    tool = guard(lambda: 1, rate_limit=RateLimiter(calls_per_minute=60, calls_per_hour=7, burst=5))
+    assert [(admitted(tool), clock.advance(s))[0] for s in (1, 600, 600, 0)] == [5, 1, 1, 0]
+
+
+def test_an_adaptive_limiter_slows_only_on_throttling_and_climbs_back_to_its_ceiling(clock):
+    limiter = RateLimiter(calls_per_second=20, adaptive=True)
+    tool = guard(lambda: 1, rate_limit=limiter)
+    attempt(guard(Script(ConnectionRefusedError()).body, rate_limit=limiter))
+    assert admitted(tool, 5) == 5
+    attempt(guard(Script(adaptive.Throttled(0)).body, rate_limit=limiter))
+    assert admitted(tool) == 0
+    clock.advance(600)
+    assert admitted(tool) == 20
+
+
+def test_adaptive_callers_find_a_limit_that_changes():
+    used, throttled = adaptive.measure(adaptive.ours, "token bucket", 60, 45, 0, seed=3)
+    assert used >= 0.9
+    assert throttled <= 0.02
+
+
+def test_a_call_that_has_lost_a_limited_session_is_refused():
+    tool = guard(lambda: 1)
+    with session(rate_limit=RateLimiter(calls_per_hour=1)):
+        assert isinstance(in_background(attempt, tool).result(), ConfigurationError)
+
+
+def test_a_limiter_of_both_the_tool_and_the_session_counts_a_call_once():
+    limiter = RateLimiter(calls_per_hour=4, per="all")
+    with session(rate_limit=limiter), session(rate_limit=limiter):
+        assert admitted(guard(lambda: 1, rate_limit=limiter)) == 4

@@ -5,6 +5,7 @@ import pytest
 from agentguard import configure
 from agentguard._support.ids import unique_id
 from agentguard.stores.opening import default_store
+from tests.support import databases, redis
 
 
 @pytest.fixture
@@ -35,14 +36,30 @@ def with_options(url, **options):
     )
 
 
+@pytest.fixture(scope="session")
+def postgres_url():
+    with databases.postgres() as port:
+        yield f"postgresql://postgres@{databases.HOST}:{port}/postgres"
+
+
+@pytest.fixture(scope="session")
+def cluster(_redis_is_installed, tmp_path_factory):
+    with redis.cluster(tmp_path_factory.mktemp("cluster")) as nodes:
+        yield nodes
+
+
 def new_url(request, kind):
+    if kind == "postgres":
+        return f"{request.getfixturevalue('postgres_url')}?prefix={unique_id()}"
+    if kind == "cluster":
+        return f"{request.getfixturevalue('cluster')[0].url}?prefix={unique_id()}"
     if kind == "redis":
         return f"{request.getfixturevalue('redis_server').url}?prefix={unique_id()}"
     path = request.getfixturevalue("tmp_path") / "guard.db"
     return f"sqlite:///{path}" if kind == "sqlite" else "memory://"
 
 
-@pytest.fixture(params=["sqlite", "redis"])
+@pytest.fixture(params=["sqlite", "redis", "postgres"])
 def url(request):
     """The URL of an empty shared store, of each kind."""
     return new_url(request, request.param)
@@ -53,6 +70,6 @@ def shared(url, use):
     return use(url)
 
 
-@pytest.fixture(params=["memory", "sqlite", "redis"])
+@pytest.fixture(params=["memory", "sqlite", "redis", "cluster", "postgres"])
 def store(request, use):
     return use(new_url(request, request.param))

@@ -112,7 +112,9 @@ def test_a_sentinels_client_finds_the_primary(own_redis, tmp_path, use):
     ("target", "problem"),
     [
         ("guard.db", "must be a URL"),
-        (f"postgres://me:{PASSWORD}@{HOST}/db", "must be a URL"),
+        (f"mysql://me:{PASSWORD}@{HOST}/db", "must be a URL"),
+        (f"postgres://me:{PASSWORD}@{HOST}/db?sslmod=require", "its form is"),
+        (f"postgres://me:{PASSWORD}/x@{HOST}/db", "%2F"),
         (42, "a client"),
         ("sqlite://guard.db", "names a file"),
         ("sqlite:///:memory:", "names a file"),
@@ -161,9 +163,11 @@ def test_redis_keys_are_prefixed_and_only_a_lifetime_budget_never_expires(own_re
     with session("chat"):
         attempt(tool)
     keys = own_redis.client.keys()
-    assert len(keys) == len(default_store().keys("")) + 1 == 7
+    assert len(keys) == len(default_store().keys("")) + 3 == 9
     assert all(key.startswith(b"app[1]:") for key in keys)
-    assert [key for key in keys if own_redis.client.ttl(key) < 0] == [b"app[1]:budget:ever:"]
+    listed = own_redis.client.zrange("app[1]:~expiries", 0, -1)
+    lasting = {key for key in keys if own_redis.client.ttl(key) < 0 and key not in listed}
+    assert lasting == {b"app[1]:budget:ever:", b"app[1]:~history", b"app[1]:~expiries"}
 
 
 @pytest.mark.parametrize(

@@ -7,18 +7,21 @@ import random
 import pytest
 
 from agentguard.algorithms import claim, ledger
-from agentguard.algorithms.buckets import Buckets, demand_of
+from agentguard.algorithms.buckets import Buckets, demand_of, even, window
 from agentguard.algorithms.circuit import Circuit, CircuitRules, ProbeTerms, Result
 from agentguard.algorithms.claim import Bid, Claim, Ending
 from agentguard.algorithms.document import Document, Swap
 from agentguard.algorithms.grants import Grants
 from agentguard.algorithms.ledger import UNLIMITED, Allowance, Ledger, entries_of
 from agentguard.algorithms.machine import DAY, FOREVER, Holder
+from agentguard.algorithms.paced import Paced
 from agentguard.algorithms.slots import Slots
 from agentguard.algorithms.steps import ADMIT, APPLY, CHECK, apply_steps
 from agentguard.core.runtime import RUNTIME, Clock
+from agentguard.stores import history
 from agentguard.stores.base import Step
 from agentguard.stores.redis import script
+from tests.stores.conftest import new_url
 
 STEPS = 300
 FAR_AHEAD = 4_000_000_000  # So that the server's own clock expires nothing.
@@ -30,10 +33,21 @@ def holder(rng):
 
 
 def buckets_step(rng, state, now):
-    rates = [((0, 2.0, 2.0),), ((0, 3.0, 0.7), (2, 20.0, 20 / 3600), (3, 1000.0, 1000 / 60))]
-    operation = rng.choice([Buckets.take] * 12 + [Buckets.wait_for, Buckets.give_back] * 3)
-    tokens = rng.choice([0, 300, -700 if operation is Buckets.give_back else 900])
-    return rng.choice(rates), operation, demand_of(rng.choice([0.0, 1.0, 1.0, 2.0]), float(tokens))
+    rates = [
+        (even(0, 2, 2.0),),
+        (even(0, 3, 0.7), window(2, 20, 3600), window(3, 1000, 3)),
+        (window(0, 2.5, 1), window(4, 300, 20), window(3, 100_000, 60)),
+    ]
+    machine = type(state)
+    tokens = rng.choice([0, 300, 900])
+    demand = demand_of(rng.choice([0.0, 1.0, 1.0, 2.0, 7.0]), float(tokens))
+    then = now - rng.choice([0, 0.5, 4])
+    others = [(machine.wait_for, demand), (Buckets.give_back, (demand, then))]
+    others.append((Buckets.give_back, (demand_of(0.0, -700.0), then)))
+    if machine is Paced:
+        others += [(Paced.slow_down, (demand_of(0, 0), then, rng.choice([0, 0.7])))]
+        others += [(Paced.cancel, (demand, then))]
+    return rng.choice(rates), *rng.choice([(machine.take, demand)] * 12 + others)
 
 
 def circuit_step(rng, state, now):
@@ -41,7 +55,9 @@ def circuit_step(rng, state, now):
     generation, probe = (n - (rng.random() < 0.15) for n in (state.generation, state.probe))
     record = Circuit.record, Result(generation, probe, rng.choice([True, False, False, None]))
     admit = Circuit.admit, ProbeTerms(rng.choice([0.4, 3.0]), 2.0)
-    others = [(Circuit.renew, (probe, 1.0)), (Circuit.read, None)]
+    others = [(Circuit.renew, (probe, 1.0)), (Circuit.read, None), (Circuit.check_hold, None)]
+    if rng.random() < 0.01:
+        return rules, Circuit.hold, None
     return rules, *rng.choice([record] * 4 + [admit] * 2 + others)
 
 
@@ -89,6 +105,7 @@ def document_step(rng, state, now):
 
 MACHINES = {
     Buckets: buckets_step,
+    Paced: buckets_step,
     Circuit: circuit_step,
     Slots: slots_step,
     Claim: claim_step,
@@ -96,7 +113,15 @@ MACHINES = {
     Ledger: ledger_step,
     Document: document_step,
 }
-ADMISSIONS = (Buckets.take, Circuit.admit, Slots.acquire, Claim.bid, Grants.spend, Ledger.charge)
+ADMISSIONS = (
+    Buckets.take,
+    Paced.take,
+    Circuit.admit,
+    Slots.acquire,
+    Claim.bid,
+    Grants.spend,
+    Ledger.charge,
+)
 
 
 class World:
@@ -154,11 +179,16 @@ class World:
             due = (
                 -2 if expiry <= self.now else -1 if expiry >= FOREVER else math.ceil(expiry * 1000)
             )
+            if machine in history.EXACT:
+                listed = self.client.zscore(f"{self.prefix}~expiries", self.prefix + key)
+                assert due == -2 or listed == (None if due == -1 else math.ceil(expiry))
+                due = max(-2, min(due, -1))
             assert self.client.pexpiretime(self.prefix + key) == due
 
 
-@pytest.fixture
-def world(url, use, monkeypatch, request):
+@pytest.fixture(params=["sqlite", "redis"])
+def world(use, monkeypatch, request):
+    url = new_url(request, request.param)
     server = request.getfixturevalue("redis_server") if url.startswith("redis") else None
     return World(url, use, monkeypatch, server)
 

@@ -3,6 +3,7 @@
 import contextlib
 import glob
 import os
+import pathlib
 import shutil
 import signal
 import socket
@@ -39,7 +40,7 @@ def _running(set_up, serve, is_ready, stop_signal):
 
 
 @contextlib.contextmanager
-def postgres():
+def postgres(*, durable=False):
     """Give the port of a new server, on which the user `postgres` needs no password."""
     psycopg, port = optional.module("psycopg"), free_port()
     initdb = shutil.which("initdb") or max(
@@ -60,12 +61,39 @@ def postgres():
             str(port),
             "-k",
             "",
-            "-F",
+            *([] if durable else ["-F"]),
         ],
         lambda: psycopg.connect(host=HOST, port=port, user="postgres").close(),
         signal.SIGQUIT,
     ):
         yield port
+
+
+@contextlib.contextmanager
+def pooler(url):
+    """Give the URL of a PgBouncer in transaction mode, with one connection to that database."""
+    psycopg, port = optional.module("psycopg"), free_port()
+    if not (server := shutil.which("pgbouncer", path=os.environ["PATH"] + ":/usr/sbin")):
+        optional.lacking("PgBouncer is not installed; on Debian, apt-get install pgbouncer")
+    target = psycopg.conninfo.make_conninfo("", **psycopg.conninfo.conninfo_to_dict(url))
+    settings = (
+        f"[databases]\npooled = {target}\n"
+        f"[pgbouncer]\nlisten_addr = {HOST}\nlisten_port = {port}\nunix_socket_dir =\n"
+        "auth_type = any\npool_mode = transaction\ndefault_pool_size = 1\n"
+    )
+
+    def set_up(folder):
+        pathlib.Path(folder, "pooler.ini").write_text(settings)
+        return [server, "--version"]
+
+    pooled = f"postgresql://postgres@{HOST}:{port}/pooled"
+    with _running(
+        set_up,
+        lambda folder: [server, f"{folder}/pooler.ini"],
+        lambda: psycopg.connect(pooled).close(),
+        signal.SIGKILL,
+    ):
+        yield pooled
 
 
 @contextlib.contextmanager

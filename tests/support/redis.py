@@ -6,12 +6,14 @@ import signal
 import socket
 import subprocess
 import threading
+from pathlib import Path
 
 import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from tests.support.kinds import PATIENCE, until
+from tests.support.databases import free_port
+from tests.support.kinds import PATIENCE, attempt, until
 
 HOST = "127.0.0.1"
 DURABLE = ("--appendonly", "yes", "--appendfsync", "always", "--maxmemory-policy", "noeviction")
@@ -74,6 +76,51 @@ class RedisServer:
             return True
         except redis.ConnectionError:
             return False
+
+
+@contextlib.contextmanager
+def cluster(folder):
+    """Give the two nodes of a new cluster, which have half of the slots each."""
+    with contextlib.ExitStack() as stack:
+        nodes, buses = [], [free_port(), free_port()]
+        for half, bus in enumerate(buses):
+            options = "--cluster-enabled", "yes", "--cluster-config-file", f"{half}.conf"
+            node = stack.enter_context(RedisServer(folder, *options, "--cluster-port", str(bus)))
+            node.client.execute_command(
+                "CLUSTER", "ADDSLOTS", *range(half * 8192, half * 8192 + 8192)
+            )
+            nodes.append(node)
+        nodes[0].client.execute_command("CLUSTER", "MEET", HOST, nodes[1].port, buses[1])
+        until(lambda: all(n.client.cluster("info")["cluster_state"] == "ok" for n in nodes))
+        yield nodes
+
+
+class Replicated(contextlib.ExitStack):
+    """A primary, its replica and a Sentinel that knows them as `main`."""
+
+    def __init__(self, folder):
+        super().__init__()
+        options = *DURABLE, "--repl-diskless-sync-delay", "0"
+        old, new, settings = (Path(folder, name) for name in ("old", "new", "sentinel.conf"))
+        old.mkdir()
+        new.mkdir()
+        self.old = self.enter_context(RedisServer(old, *options))
+        self.new = self.enter_context(RedisServer(new, *options))
+        self.new.client.replicaof(HOST, self.old.port)
+        until(lambda: self.new.client.info()["master_link_status"] == "up")
+        settings.write_text(f"sentinel monitor main {HOST} {self.old.port} 1\n")
+        self.sentinel = self.enter_context(RedisServer(folder, str(settings), "--sentinel"))
+
+    def fail_over(self):
+        command = self.sentinel.client.execute_command
+        until(lambda: not isinstance(attempt(command, "SENTINEL", "FAILOVER", "main"), Exception))
+
+    def has_failed_over(self):
+        return self.sentinel.client.sentinel_masters()["main"]["port"] == self.new.port
+
+
+def client_of_sentinel(port):
+    return redis.Sentinel([(HOST, port)], socket_timeout=1).master_for("main")
 
 
 class Proxy:

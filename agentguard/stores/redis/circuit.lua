@@ -33,6 +33,16 @@ local function record_probe(self, now, rules, probe, failed)
   return self.successes >= rules.success_threshold and become(self, "closed") or ""
 end
 
+local function is_held(self) return self.phase == "open" and self.opened_at == FOREVER end
+
+function Circuit.hold(self)
+  open(self, FOREVER)
+end
+
+function Circuit.check_hold(self)
+  if is_held(self) then return { self.generation, FOREVER } end
+end
+
 function Circuit.admit(self, now, rules, terms)
   if self.phase == "closed" then
     local success_matters = self.failures > 0 or rules.failure_rate ~= NULL
@@ -80,6 +90,7 @@ function Circuit.reset(self)
 end
 
 function Circuit.keep_until(self, now, rules)
+  if is_held(self) then return FOREVER end
   local is_fresh = self.generation == 0 and self.failures == 0 and self.recent == ""
   return is_fresh and now or now + rules.recovery_timeout + DAY
 end

@@ -4,7 +4,8 @@ import functools
 import re
 from importlib import resources
 
-from agentguard.algorithms.buckets import SLACK, Buckets
+from agentguard.algorithms import paced
+from agentguard.algorithms.buckets import CLOCK_ERROR, SLACK, SLICES_IN_A_PERIOD, Buckets
 from agentguard.algorithms.circuit import ON_TIME, Circuit
 from agentguard.algorithms.claim import KEEP_UNKNOWN, Claim
 from agentguard.algorithms.document import Document
@@ -12,13 +13,18 @@ from agentguard.algorithms.grants import Grants
 from agentguard.algorithms.ledger import Ledger
 from agentguard.algorithms.machine import DAY, FOREVER
 from agentguard.algorithms.slots import Slots
+from agentguard.stores.history import EXACT
 from agentguard.stores.redis.ledger_wire import LIMB
-from agentguard.stores.transport import FORMAT, RECALL_LIMIT
+from agentguard.stores.transport import BATCH_BYTES, FORMAT, RECALL_LIMIT
 
-MACHINES = (Buckets, Circuit, Ledger, Slots, Claim, Grants, Document)
+MACHINES = (Buckets, Circuit, Ledger, Slots, Claim, Grants, Document, paced.Paced)
 
 _CONSTANTS = {
+    **{name: value for name, value in vars(paced).items() if name.isupper()},
+    "BATCH_BYTES": BATCH_BYTES,
+    "CLOCK_ERROR": CLOCK_ERROR,
     "DAY": DAY,
+    "IS_EXACT": " or ".join(f'kind == "{machine.kind}"' for machine in EXACT),
     "FOREVER": FOREVER,
     "FORMAT": FORMAT,
     "KEEP_UNKNOWN": KEEP_UNKNOWN,
@@ -26,8 +32,9 @@ _CONSTANTS = {
     "NEVER": 2**53 // 1000,  # Later than this, a time in milliseconds is no longer exact.
     "NULL": "cjson.null",
     "ON_TIME": ON_TIME,
-    "RECEIPT_SECONDS": f"'{RECALL_LIMIT + 60:.0f}'",
+    "RECALL_LIMIT": RECALL_LIMIT,
     "SLACK": SLACK,
+    "SLICES_IN_A_PERIOD": SLICES_IN_A_PERIOD,
 }
 
 

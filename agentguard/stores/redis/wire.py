@@ -11,8 +11,10 @@ from agentguard.algorithms.circuit import Circuit, CircuitRules, Ticket
 from agentguard.algorithms.claim import Claim, Ending, Standing
 from agentguard.algorithms.ledger import Allowance, Ledger
 from agentguard.algorithms.machine import Machine
+from agentguard.algorithms.paced import Paced
 from agentguard.algorithms.slots import Slots
 from agentguard.algorithms.steps import Replies
+from agentguard.stores import history
 from agentguard.stores.base import Step
 from agentguard.stores.redis import ledger_wire
 from agentguard.stores.transport import peek
@@ -24,6 +26,7 @@ class Request(NamedTuple):
     keys: list[bytes]
     text: bytes
     steps: Sequence[Step]
+    is_exact: bool
 
     def replies_in(self, answer: list[Any]) -> Replies:
         """Read the script's answer, in which each place is followed by its reply."""
@@ -33,9 +36,11 @@ class Request(NamedTuple):
         return {place: _reply(self.steps[place], reply) for place, reply in pairs}
 
 
-def request_for(prefix: str, steps: Sequence[Step], mode: str) -> Request:
-    text = f'["{mode}",{",".join(map(_step, steps))}]'
-    return Request([(prefix + step.cell.key).encode() for step in steps], text.encode(), steps)
+def request_for(steps: Sequence[Step], mode: str) -> Request:
+    head = f'"{mode}",{"true" if history.relies_on_history(steps) else "false"}'
+    text = f"[{','.join([head, *map(_step, steps)])}]"
+    is_exact = mode == history.ACCEPT or history.has_exact_state(steps)
+    return Request([step.cell.key.encode() for step in steps], text.encode(), steps, is_exact)
 
 
 def _step(step: Step) -> str:
@@ -85,6 +90,9 @@ _REPLIES: dict[Any, Callable[[Any], Any]] = {
     **ledger_wire.REPLIES,
     Buckets.take: float,
     Buckets.wait_for: float,
+    Paced.take: float,
+    Paced.wait_for: float,
+    Circuit.check_hold: lambda reply: Ticket(*reply),
     Circuit.admit: lambda reply: Ticket(*reply),
     Claim.bid: _standing,
     Claim.read: _standing,

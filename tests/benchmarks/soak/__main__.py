@@ -1,8 +1,8 @@
-"""Soaks a support agent on four workers and a Redis, kills workers, and checks the guarantees.
+"""Soaks a support agent on four workers and a store, kills workers, and checks the guarantees.
 
-    python -m tests.benchmarks.soak [--seconds N] [--without GUARD]
+    python -m tests.benchmarks.soak [--seconds N] [--store STORE] [--without GUARD]
 
-It needs Linux and redis-server, and exits with 1 if a check fails.
+It needs Linux and the store's server, and exits with 1 if a check fails.
 """
 
 import argparse
@@ -18,8 +18,9 @@ from pathlib import Path
 
 from tests.benchmarks.soak import checks, terms
 from tests.benchmarks.soak.world import World
+from tests.support import databases
 from tests.support.llm_server import LLMServer
-from tests.support.redis import DURABLE, RedisServer
+from tests.support.redis import DURABLE, RedisServer, Replicated
 
 KILL_EVERY = 4
 WARM_UP = 30
@@ -75,26 +76,46 @@ class Fleet(contextlib.ExitStack):
         return worker
 
 
+@contextlib.contextmanager
+def store_of(kind, folder, seconds):
+    """Give the workers' URL. Sentinel is told to fail over a third of the way through."""
+    if kind == "postgres":
+        with databases.postgres(durable=True) as port:
+            yield f"postgresql://postgres@{databases.HOST}:{port}/postgres"
+    elif kind == "redis":
+        with RedisServer(folder, *DURABLE) as redis:
+            yield redis.url
+    else:
+        with Replicated(folder) as servers:
+            timer = threading.Timer(seconds / 3, servers.fail_over)
+            timer.daemon = True
+            timer.start()
+            yield f"sentinel:{servers.sentinel.port}"
+            if not servers.has_failed_over():
+                sys.exit("Sentinel did not fail over.")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seconds", type=float, default=180)
+    parser.add_argument("--store", choices=("redis", "postgres", "sentinel"), default="redis")
     parser.add_argument("--without", choices=terms.GUARDS, help="to see its check fail")
     options = parser.parse_args()
     if options.seconds < 20:
         parser.error("--seconds must be at least 20, for every check to have something to judge")
     with (
         tempfile.TemporaryDirectory() as folder,
-        RedisServer(folder, *DURABLE) as redis,
+        store_of(options.store, folder, options.seconds) as url,
         World() as world,
         LLMServer(world.complete) as model,
-        Fleet([redis.url, world.url, model.url, options.without or ""]) as fleet,
+        Fleet([url, world.url, model.url, options.without or ""]) as fleet,
     ):
         world.on_refund = fleet.kill_if_due
         vitals = fleet.watch(options.seconds)
     print(f"{fleet.kills} workers killed, {len(model.requests)} model requests")
     print("tickets:", dict(collections.Counter(world.outcomes)))
     print("shop:", dict(collections.Counter(seen.fault or "ok" for seen in world.requests)))
-    verdicts = checks.verdicts(world)
+    verdicts = checks.verdicts(world, has_failover=options.store == "sentinel")
     if options.seconds >= 2 * WARM_UP:
         verdicts |= checks.flatness(vitals)
     else:

@@ -71,8 +71,9 @@ def error_pages(world):
     return sent and not read, f"{read} reached the model, {sent} were sent"
 
 
-def stray_errors(world):
-    stray = [outcome for outcome in world.outcomes if outcome not in EXPECTED | MODEL_GAVE_UP]
+def stray_errors(world, has_failover):
+    expected = EXPECTED | MODEL_GAVE_UP | ({"store_unavailable"} if has_failover else set())
+    stray = [outcome for outcome in world.outcomes if outcome not in expected]
     return not stray, f"{len(stray)} of {len(world.outcomes)} tickets"
 
 
@@ -83,16 +84,17 @@ def growth(samples, allowed):
     return late - early <= allowed, f"from {early:.1f} to {late:.1f}"
 
 
-def verdicts(world):
+def verdicts(world, *, has_failover=False):
     """Return, for each check, whether it held and what was found."""
     return {
         "no overspend": spend(world),
         "no second refund": second_refunds(world),
         "no unapproved refund": unapproved_refunds(world),
-        "no call over the rate": rate(world),
+        # During a failover each worker limits itself alone.
+        **({} if has_failover else {"no call over the rate": rate(world)}),
         "no other tenant's result": foreign_results(world),
         "no error page as a result": error_pages(world),
-        "no stray error": stray_errors(world),
+        "no stray error": stray_errors(world, has_failover),
     }
 
 

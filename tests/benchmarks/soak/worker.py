@@ -11,6 +11,7 @@ import httpx
 import agentguard as ag
 from agentguard.agent import PendingApprovals
 from tests.benchmarks.soak.service import Service
+from tests.support.redis import client_of_sentinel
 
 PAUSE = 0.3
 
@@ -52,7 +53,10 @@ async def serve_in_task(service, desk):
 
 async def main(store_url, shop_url, model_url, without):
     logging.getLogger("agentguard").setLevel(logging.ERROR)
-    ag.configure(store=f"{store_url}?lease=3")
+    kind, _, port = store_url.partition(":")
+    ag.configure(
+        store=client_of_sentinel(int(port)) if kind == "sentinel" else f"{store_url}?lease=3"
+    )
     job = Service(shop_url, model_url, without), f"{shop_url}/desk"
     await asyncio.gather(
         *(asyncio.to_thread(serve_on_thread, *job) for _ in range(2)),
