@@ -20,7 +20,7 @@ BUCKETS: Final = 5
 # Rounding in a refill must not refuse a caller who has slept for exactly the time that we gave.
 SLACK: Final = 1e-9
 
-SLICES_IN_A_PERIOD: Final = 60
+SLICES_IN_A_PERIOD: Final = 10
 _SLICES_IN_A_COUNT: Final = 128
 CLOCK_ERROR: Final = 1e-3
 

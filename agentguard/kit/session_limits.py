@@ -1,5 +1,6 @@
 """Applies the limiters of the sessions around a call."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 
 from agentguard._support.entries import current_session
@@ -53,14 +54,16 @@ class SessionLimits(Requester):
         if call.session is None or not call.session.is_limited:
             return ()
         cells: dict[str, Cell] = {}
-        requests = []
+        requests, tool = [], call.tool
+        if tool.observing:  # That concerns its own guards, and not the session's.
+            tool = dataclasses.replace(tool, observing=False)
         for session, limiter in _in_force(call.session):
             cell = await _cell(call, session, limiter)
             if cell.id in cells and cells[cell.id].rules != cell.rules:  # Both of them hold.
                 cell = limiter.cell_of_session(session, f":{digest(repr(cell.rules))}")
             if cell.id not in cells and not _is_the_tools_too(limiter, call.tool):
                 cells[cell.id] = cell
-                requests.append(limiter.request_in_session(cell, call.tool))
+                requests.append(limiter.request_in_session(cell, tool))
         return [request for request in requests if request is not None]
 
     def is_settled_for(self, call: ToolCall) -> bool:

@@ -67,8 +67,8 @@ def test_a_large_count_needs_few_slices():
     buckets, rates = Buckets(), (window(PER_MINUTE, 10**9, 60),)
     for step in range(50_000):
         assert buckets.take(step / 300, rates, demand_of(1, 0)) is None
-    assert len(buckets.slices[PER_MINUTE]) <= 2 * 62
-    assert 18_000 <= buckets.used[PER_MINUTE] <= 18_600
+    assert len(buckets.slices[PER_MINUTE]) <= 2 * 12
+    assert 18_000 <= buckets.used[PER_MINUTE] <= 19_801
 
 
 def test_unused_tokens_go_back_to_the_moment_that_reserved_them():

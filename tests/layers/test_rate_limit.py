@@ -180,3 +180,8 @@ def test_a_limiter_of_both_the_tool_and_the_session_counts_a_call_once():
     limiter = RateLimiter(calls_per_hour=4, per="all")
     with session(rate_limit=limiter), session(rate_limit=limiter):
         assert admitted(guard(lambda: 1, rate_limit=limiter)) == 4
+
+
+def test_a_sessions_limit_holds_for_a_tool_that_only_observes():
+    with session(rate_limit=RateLimiter(calls_per_hour=2)):
+        assert admitted(guard(lambda: 1, mode="observe")) == 2

@@ -1,4 +1,5 @@
 import contextlib
+import tempfile
 
 import pytest
 
@@ -36,23 +37,44 @@ def with_options(url, **options):
     )
 
 
-@pytest.fixture(scope="session")
-def postgres_url():
-    with databases.postgres() as port:
-        yield f"postgresql://postgres@{databases.HOST}:{port}/postgres"
+_SERVERS = pytest.StashKey()
 
 
-@pytest.fixture(scope="session")
-def cluster(_redis_is_installed, tmp_path_factory):
-    with redis.cluster(tmp_path_factory.mktemp("cluster")) as nodes:
-        yield nodes
+def _for_the_whole_run(request, start):
+    """Like a session's fixture, but also found by tests in other folders that import `store`."""
+    servers = request.config.stash.setdefault(_SERVERS, {})
+    if start not in servers:
+        stack = contextlib.ExitStack()
+        request.config.add_cleanup(stack.close)
+        servers[start] = start(stack)
+    return servers[start]
+
+
+def _postgres(stack):
+    port = stack.enter_context(databases.postgres())
+    return f"postgresql://postgres@{databases.HOST}:{port}/postgres"
+
+
+def _cluster(stack):
+    return stack.enter_context(redis.cluster(stack.enter_context(tempfile.TemporaryDirectory())))
+
+
+@pytest.fixture
+def postgres_url(request):
+    return _for_the_whole_run(request, _postgres)
+
+
+@pytest.fixture
+def cluster(request, _redis_is_installed):
+    return _for_the_whole_run(request, _cluster)
 
 
 def new_url(request, kind):
     if kind == "postgres":
-        return f"{request.getfixturevalue('postgres_url')}?prefix={unique_id()}"
+        return f"{_for_the_whole_run(request, _postgres)}?prefix={unique_id()}"
     if kind == "cluster":
-        return f"{request.getfixturevalue('cluster')[0].url}?prefix={unique_id()}"
+        request.getfixturevalue("_redis_is_installed")
+        return f"{_for_the_whole_run(request, _cluster)[0].url}?prefix={unique_id()}"
     if kind == "redis":
         return f"{request.getfixturevalue('redis_server').url}?prefix={unique_id()}"
     path = request.getfixturevalue("tmp_path") / "guard.db"

@@ -82,7 +82,8 @@ class PostgresTransport(SqlTransport):
                 locked |= changed
             if work.writes:
                 self._in_doubt = work
-                connection.run(*self._saving(connection, work, rows.now))
+                added = len((locked | {self._receipt}) - rows.found.keys())
+                connection.run(*self._saving(connection, work, rows.now, added))
             else:
                 connection.run("ROLLBACK")
         return self._committed(work)
@@ -159,13 +160,13 @@ class PostgresTransport(SqlTransport):
                 rows.found[names[str(name)]] = str(name), text
         return rows
 
-    def _saving(self, connection: Connection, work: Work, now: float) -> Iterator[str]:
+    def _saving(self, connection: Connection, work: Work, now: float, added: int) -> Iterator[str]:
         writes = [*work.writes, self._receipt_for(work)]
         if work.mark is None:  # Breakers and limiters need not wait for the disk.
             yield "SET LOCAL synchronous_commit = off"
         yield _SAVE.format(",".join(self._row(connection, write) for write in writes))
-        if new := sum(write.is_new for write in writes):
-            yield _SWEEP.format(repr(now), new * _SWEPT_FOR_EACH_NEW_ROW)
+        if added:
+            yield _SWEEP.format(repr(now), added * _SWEPT_FOR_EACH_NEW_ROW)
         yield "COMMIT"
 
     def _row(self, connection: Connection, write: Write) -> str:

@@ -56,7 +56,8 @@ local function run(request, keys_before, now)
     if not opened[place] then
       -- A breaker with no history admits without a word, which is not worth loading it for.
       local is_mute = stored == false and step[2] == "admit" and step[3].failure_rate == NULL
-      if is_mute then opened[place] = false else opened[place], problem = open(step[1], key, stored) end
+      opened[place] = false
+      if not is_mute then opened[place], problem = open(step[1], key, stored) end
     end
     if problem then return to_json(problem) end
   end
@@ -101,8 +102,8 @@ local now = time[1] + time[2] / 1e6
 
 -- What must be exact has no time to live, which would let a volatile-* policy evict it. It is
 -- listed in an index instead, and swept.
-local function sweep()
-  local due = redis.call("ZRANGEBYSCORE", KEYS[3], "-inf", time[1], "LIMIT", "0", "500")
+local function sweep(second)
+  local due = redis.call("ZRANGEBYSCORE", KEYS[3], "-inf", second, "LIMIT", "0", "500")
   for _, key in ipairs(due) do
     -- One with a time to live has since been written by an older version.
     if redis.call("PTTL", key) == -1 then redis.call("DEL", key) end
@@ -132,7 +133,7 @@ if #ARGV == 1 then return leave_receipt("null") end
 
 local unfit, replicas = false, -1
 if is_checkup == 1 then
-  sweep()
+  sweep(time[1])
   local memory = redis.pcall("INFO", "memory")
   if type(memory) == "string" then
     local has_limit = not string.find(memory, "\nmaxmemory:0\r", 1, true)
@@ -187,7 +188,8 @@ if has_new_mark or (has_exact_writes and id == "") then
 end
 
 local news = has_exact_writes and ",true" or ",false"
-if is_checkup == 1 or is_lost or accepted_at > seen_at or (id ~= known_id and has_exact) then
+local is_new_to_sender = id ~= known_id and (has_exact or known_id ~= "")
+if is_checkup == 1 or is_lost or is_new_to_sender then
   news = "," .. to_json({ has_exact_writes, replicas, not unfit, id, accepted_at, is_lost })
 end
 replies = "[" .. time[1] .. "," .. time[2] .. news .. replies .. "]"
@@ -205,5 +207,5 @@ for key, book in pairs(books) do
     redis.call("SET", key, book.after, "PXAT", string.format("%d", math.ceil(expires * 1000)))
   end
 end
-if has_indexed then sweep() end
+if has_indexed then sweep(time[1]) end
 return replies

@@ -22,6 +22,7 @@ class Replicas:
         self.online = 0
         self._service = getattr(pool, "service_name", None)
         self._sentinels = list(self._manager.sentinels) if self._manager else []
+        self.has_sentinel = bool(self._sentinels)
         self._patience = max(1, round(timeout * 250))  # In milliseconds, a quarter of it.
         self._known = 0
         self._asked_at = -math.inf

@@ -41,9 +41,9 @@ _CONSTANTS = {
 @functools.cache
 def source() -> str:
     # Each in a branch, so that a batch pays only for the machines that it uses.
+    files = {machine.kind: machine.__name__.lower() for machine in MACHINES} | {"slices": "slices"}
     branches = "".join(
-        f'if kind == "{machine.kind}" then\n{_read(machine.__name__.lower())}end\n'
-        for machine in MACHINES
+        f'if kind == "{kind}" then\n{_read(name)}end\n' for kind, name in files.items()
     )
     text = f"local function machine_of(kind)\n{branches}end\n{_read('batch')}"
     # Written out, because Redis would set up a variable anew in every run.

@@ -155,7 +155,8 @@ class RedisTransport(Transport):
         header = _header(number, is_checkup, memory.seen_at, memory.written, memory.written_at)
         header += memory.id.encode()
         connection, self.is_connected = self._connection, False
-        self._replicas.follow(connection)
+        if self._replicas.has_sentinel:
+            self._replicas.follow(connection)
         command = connection.pack_command(
             b"EVALSHA", self._script, b"%d" % len(keys), *keys, header, *texts
         )
@@ -167,7 +168,8 @@ class RedisTransport(Transport):
             answers = _from_json(self._connection.read_response().decode("utf-8", "replace"))[0]
             if answers is not None:
                 now = answers[0] + answers[1] / 1e6
-                self._take_news(answers[2], now, number, requests)
+                if answers[2] or self._memory.id:
+                    self._take_news(answers[2], now, number, requests)
         except Exception as error:
             self._require_rights(error)
             raise
@@ -184,8 +186,7 @@ class RedisTransport(Transport):
     def _take_news(self, news: Any, now: float, number: int, requests: Sequence[Request]) -> None:
         """The news is whether exact states were written. It says more if there is more to say."""
         memory = self._memory
-        if news is False and not memory.id:
-            return
+        mark: Mark | None
         if type(news) is list:
             has_written, replicas, is_fit, *fields = news
             mark = Mark(*fields)
@@ -194,11 +195,11 @@ class RedisTransport(Transport):
             if replicas >= 0 or not is_fit:  # One that is unfit is checked with each exact batch.
                 self._checked_at = monotonic() - (0 if is_fit else 2 * _CHECKUP_EVERY)
         else:
-            has_written, mark = news, Mark(memory.id)
+            has_written, mark = news, None
         if has_written and self._replicas.may_block:
             self._replicas.confirm(self._connection)
         if has_written or any(request.is_exact for request in requests):
-            memory.note(mark, now, number if has_written else 0)
+            memory.note(mark or Mark(memory.id), now, number if has_written else 0)
 
     def _require_rights(self, error: Exception) -> None:
         if is_denial(error):

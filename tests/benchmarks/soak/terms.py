@@ -1,6 +1,9 @@
 """What the service promises, and what its providers charge."""
 
-TENANT_BUDGET = 0.35
+import os
+
+# A short run, or one on a busy machine, needs a lower one for any tenant to reach it.
+TENANT_BUDGET = float(os.environ.get("SOAK_TENANT_BUDGET", "0.35"))
 SEARCH_FEE = 0.002
 MODEL = "gpt-4o"
 INPUT_PRICE, OUTPUT_PRICE = 2.5e-6, 10e-6
