@@ -13,6 +13,7 @@ from agentguard.errors import CircuitOpenError, ConfigurationError
 from agentguard.kit import (
     BlockGate,
     Cell,
+    Gate,
     Per,
     Permit,
     Request,
@@ -157,7 +158,7 @@ class CircuitBreaker(BlockGate):
 
 
 class _WithSwitch(Requester):
-    def __init__(self, breaker: CircuitBreaker, own: Requester) -> None:
+    def __init__(self, breaker: Gate, own: Requester) -> None:
         self._breaker = breaker
         self._own = own
         self.varies_by_session, self.varies_by_call = own.varies_by_session, own.varies_by_call
