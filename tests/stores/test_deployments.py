@@ -54,6 +54,16 @@ def test_nothing_runs_twice_across_a_sentinel_failover(tmp_path, use):
     assert paid == before
 
 
+@pytest.mark.usefixtures("_redis_is_installed")
+def test_a_write_waits_for_the_replica_and_does_without_one_that_hangs(tmp_path, use):
+    with Replicated(tmp_path) as servers:
+        use(servers.old.url, timeout=1)
+        tool = spender(9)
+        with servers.new.paused():
+            assert [answered(tool) for _ in range(5)] == ["ok"] * 5
+        assert 1 <= servers.old.client.info("commandstats")["cmdstat_wait"]["calls"] < 5
+
+
 @pytest.mark.parametrize("seed", range(2))
 def test_a_prefix_lives_on_one_shard_whichever_node_is_named(cluster, use, seed):
     tool, prefix = spender(), unique_id()

@@ -138,7 +138,7 @@ if is_checkup == 1 then
   if type(memory) == "string" then
     local has_limit = not string.find(memory, "\nmaxmemory:0\r", 1, true)
     unfit = has_limit and string.match(memory, "maxmemory_policy:(allkeys%S*)")
-    replicas = select(2, string.gsub(redis.call("INFO", "replication"), "state=online", ""))
+    replicas = tonumber(string.match(redis.call("INFO", "replication"), "connected_slaves:(%d+)") or 0)
   else
     unfit = "unknown"
   end

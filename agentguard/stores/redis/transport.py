@@ -191,7 +191,7 @@ class RedisTransport(Transport):
             has_written, replicas, is_fit, *fields = news
             mark = Mark(*fields)
             if replicas >= 0:
-                self._replicas.online = replicas
+                self._replicas.connected = replicas
             if replicas >= 0 or not is_fit:  # One that is unfit is checked with each exact batch.
                 self._checked_at = monotonic() - (0 if is_fit else 2 * _CHECKUP_EVERY)
         else:
