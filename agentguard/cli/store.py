@@ -164,7 +164,9 @@ def _confirm(as_json: bool, data: dict[str, Any], sentence: str) -> None:
 
 def _breaker(store: SharedStore, key: str) -> dict[str, Any]:
     circuit, _ = store.peek(Circuit, key)
-    opened = None if circuit.phase == CLOSED else moment(int(circuit.opened_at * 1e6))
+    opened = (
+        None if circuit.phase == CLOSED or circuit.is_held else moment(int(circuit.opened_at * 1e6))
+    )
     return {"state": circuit.phase, "failures": circuit.failures, "opened": opened}
 
 

@@ -13,6 +13,10 @@ from agentguard._support.locking import LOCK
 _Value = TypeVar("_Value")
 
 
+def _sleep(seconds: float) -> None:
+    time.sleep(seconds)  # Looked up now, since gevent may have been patched in after the import.
+
+
 async def _async_sleep(seconds: float) -> None:
     import asyncio  # Slow to load, and already loaded wherever this runs.
 
@@ -32,7 +36,7 @@ class Clock:
     now: Callable[[], float] = time.monotonic
     wall: Callable[[], float] = time.time
     ticks: Callable[[], float] = time.monotonic
-    sleep: Callable[[float], None] = time.sleep
+    sleep: Callable[[float], None] = _sleep
     async_sleep: Callable[[float], Awaitable[None]] = _async_sleep
 
 

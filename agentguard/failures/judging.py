@@ -172,6 +172,7 @@ def _together(verdicts: list[Verdict]) -> Verdict:
         all(verdict.can_retry for verdict in deciding),
         max(waits, default=None),
         all(verdict.suits_fallback for verdict in deciding),
+        any(verdict.is_throttled for verdict in deciding),
     )
 
 

@@ -37,6 +37,7 @@ class Verdict(NamedTuple):
         can_retry: Can trying again help?
         retry_after: The seconds that the service asked to wait first, if it did.
         suits_fallback: Whether another source may have the answer.
+        is_throttled: Whether the service asks for fewer requests.
     """
 
     outcome: Outcome
@@ -44,6 +45,7 @@ class Verdict(NamedTuple):
     can_retry: bool = False
     retry_after: float | None = None
     suits_fallback: bool = False
+    is_throttled: bool = False
 
     @property
     def is_unwell(self) -> bool:
@@ -95,7 +97,7 @@ def unwell(effect: Effect, retry_after: float | None = None) -> Verdict:
 
 VERDICTS = {
     Failure.NOT_SENT: unwell(Effect.NONE),
-    Failure.THROTTLED: unwell(Effect.NONE),
+    Failure.THROTTLED: unwell(Effect.NONE)._replace(is_throttled=True),
     Failure.UNAVAILABLE: unwell(Effect.TURNED_AWAY),
     Failure.NO_ANSWER: unwell(Effect.POSSIBLE),
     Failure.TIMED_OUT: unwell(Effect.POSSIBLE),

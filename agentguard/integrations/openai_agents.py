@@ -182,7 +182,7 @@ def _require_charging(agent: Agent[Any]) -> None:
     session = model_session()
     if session is not None and _charged.get(session):
         _charged[session] -= 1
-    elif session_budgets():
+    elif session is not None and session.budgets_in_force:
         raise ConfigurationError(
             f"the model of '{agent.name}' was chosen by the run, so the session's budget could not "
             "be charged for it; pass run_config=guard_run_config(...) to the Runner"

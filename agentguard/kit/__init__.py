@@ -40,8 +40,10 @@ from agentguard.core.usage import Amounts, Remaining, Usage, to_dollars, to_pico
 from agentguard.core.verdicts import calls_for_fallback, verdict_on
 from agentguard.core.waiting import Place, clean_up, round_up, run_off_loop, sleep, wake_first
 from agentguard.failures import Effect, Outcome, Verdict, causes, note
+from agentguard.kit.blocks import BlockGate
 from agentguard.kit.gates import Failures, Gate, Permit, Request, Requester
 from agentguard.kit.portable import Portable
+from agentguard.kit.session_limits import Limiter
 from agentguard.kit.shares import Share
 from agentguard.kit.state import (
     Per,
@@ -65,6 +67,7 @@ __all__ = [
     "SCALARS",
     "Amounts",
     "Attempt",
+    "BlockGate",
     "Bookmarks",
     "Cell",
     "Effect",
@@ -73,6 +76,7 @@ __all__ = [
     "Handler",
     "KeyMaker",
     "Layer",
+    "Limiter",
     "Machine",
     "Outcome",
     "Per",

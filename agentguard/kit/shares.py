@@ -41,7 +41,7 @@ class Share(NamedTuple):
         """Return its session, or as much of one as it takes to find a state."""
         if isinstance(self.session, Session):
             return self.session
-        stand_in: Any = SimpleNamespace(id=self.session, tenant=self.tenant)
-        stand_in.key = Session._named_key(stand_in, self.session or "")
-        stand_in.owner = SimpleNamespace(**vars(stand_in))
-        return cast(Session, stand_in)
+        named: Any = SimpleNamespace(id=self.session, tenant=self.tenant)
+        named.key = Session._named_key(named, self.session or "")
+        named.owner = SimpleNamespace(**vars(named))
+        return cast(Session, named)

@@ -311,3 +311,20 @@ def test_a_tool_does_not_wait_for_a_slot_that_only_its_callers_hold(single):
     with pytest.raises(ConcurrencyLimitError, match="its own callers hold"):
         call(tool, 2)
     assert (call(tool, 1), limiter.running) == ("bottom", 0)
+
+
+def test_one_tenants_share_of_a_breaker_can_be_held_open_alone():
+    breaker = CircuitBreaker(per="tenant")
+    tool = guard(lambda: "ran", circuit_breaker=breaker)
+
+    def served():
+        return [session(tenant=each).bind(attempt)(tool) == "ran" for each in "ab"]
+
+    share = breaker.of(tenant="a")
+    share.open()
+    assert (served(), share.state) == ([False, True], CircuitState.OPEN)
+    breaker.open()
+    share.reset()
+    assert served() == [False, False]
+    breaker.reset()
+    assert served() == [True, True]

@@ -1,6 +1,7 @@
 """URLs, clients, and what is found behind them."""
 
 import contextlib
+import json
 import shutil
 import sqlite3
 import subprocess
@@ -27,6 +28,7 @@ from agentguard import (
 from agentguard._support.ids import unique_id
 from agentguard.algorithms.ledger import Allowance, Ledger
 from agentguard.stores.opening import default_store, open_store
+from agentguard.stores.transport import state_from, text_of
 from tests.support.kinds import Script, attempt
 from tests.support.redis import HOST, RedisServer
 
@@ -112,7 +114,9 @@ def test_a_sentinels_client_finds_the_primary(own_redis, tmp_path, use):
     ("target", "problem"),
     [
         ("guard.db", "must be a URL"),
-        (f"postgres://me:{PASSWORD}@{HOST}/db", "must be a URL"),
+        (f"mysql://me:{PASSWORD}@{HOST}/db", "must be a URL"),
+        (f"postgres://me:{PASSWORD}@{HOST}/db?sslmod=require", "its form is"),
+        (f"postgres://me:{PASSWORD}/x@{HOST}/db", "%2F"),
         (42, "a client"),
         ("sqlite://guard.db", "names a file"),
         ("sqlite:///:memory:", "names a file"),
@@ -161,9 +165,11 @@ def test_redis_keys_are_prefixed_and_only_a_lifetime_budget_never_expires(own_re
     with session("chat"):
         attempt(tool)
     keys = own_redis.client.keys()
-    assert len(keys) == len(default_store().keys("")) + 1 == 7
+    assert len(keys) == len(default_store().keys("")) + 3 == 9
     assert all(key.startswith(b"app[1]:") for key in keys)
-    assert [key for key in keys if own_redis.client.ttl(key) < 0] == [b"app[1]:budget:ever:"]
+    listed = own_redis.client.zrange("app[1]:~expiries", 0, -1)
+    lasting = {key for key in keys if own_redis.client.ttl(key) < 0 and key not in listed}
+    assert lasting == {b"app[1]:budget:ever:", b"app[1]:~history", b"app[1]:~expiries"}
 
 
 @pytest.mark.parametrize(
@@ -253,3 +259,10 @@ def test_a_reset_without_the_real_rules_keeps_a_budgets_period(shared):
     tool()
     state, _ = shared.peek(Ledger, key)
     assert (state.used[0], state.ends) == (10**12, ends)
+
+
+def test_a_budget_is_written_with_the_fields_that_the_first_release_reads():
+    ledger = Ledger(credit=7, held=[[1, 2]], bounds=((0, 9),))
+    text = text_of(ledger)
+    assert json.loads(text).keys() == {"used", "alerted", "since", "ends"}
+    assert state_from(Ledger, text) == ledger

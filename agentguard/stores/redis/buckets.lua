@@ -1,58 +1,37 @@
-local Buckets = {}
-
-function Buckets.fresh()
-  return { used = { 0, 0, 0, 0 }, updated = 0 }
-end
-
-local function put_back(self, rates, demand)
-  for _, rate in ipairs(rates) do
-    local bucket = rate[1] + 1
-    self.used[bucket] = math.max(0, self.used[bucket] - demand[bucket])
-  end
-end
+-- What a plain admission needs. Redis makes every function anew in each run, so the others are in
+-- `slices.lua`, which is loaded when one of them is asked for.
+local Buckets = { take = false, keep_until = false }
 
 function Buckets.take(self, now, rates, demand)
-  local elapsed, wait = math.max(0, now - self.updated), 0
-  self.updated = now
-  for _, rate in ipairs(rates) do
-    local bucket, size, refill = rate[1] + 1, rate[2], rate[3]
-    local level = math.max(0, self.used[bucket] - elapsed * refill) + demand[bucket]
-    self.used[bucket] = level
-    if level > size + SLACK and demand[bucket] ~= 0 then
-      wait = math.max(wait, (level - size) / refill)
+  local used, filed, is_tight = self.used, self.filed, now >= (self.file_at or 0)
+  for index = 1, #rates do
+    local rate = rates[index]
+    local bucket = rate[1] + 1
+    local level = used[bucket] or 0
+    if rate[3] ~= 0 and now > self.updated then
+      level = math.max(0, level - (now - self.updated) * rate[3])
     end
+    level = level + demand[bucket]
+    used[bucket] = level
+    is_tight = is_tight or level > rate[2] or level - (filed[bucket] or 0) > rate[5]
   end
-  if wait > 0 then
-    put_back(self, rates, demand)
-    return wait
-  end
-end
-
-function Buckets.wait_for(self, now, rates, demand)
-  local wait = Buckets.take(self, now, rates, demand)
-  if not wait then put_back(self, rates, demand) end
-  return wait or 0
-end
-
-function Buckets.give_back(self, now, rates, demand)
-  Buckets.take(self, now, rates, { 0, 0, 0, 0 })
-  put_back(self, rates, demand)
-end
-
-function Buckets.reset(self)
-  self.used = { 0, 0, 0, 0 }
+  if is_tight then return Buckets.take_with_care(self, now, rates, demand) end
+  self.updated = now
 end
 
 function Buckets.keep_until(self, _, rates)
   local longest = 0
-  for _, rate in ipairs(rates) do
-    longest = math.max(longest, self.used[rate[1] + 1] / rate[3])
+  for index = 1, #rates do
+    local rate = rates[index]
+    local used = self.used[rate[1] + 1]
+    local lasts = rate[3] ~= 0 and used / rate[3] or rate[4]
+    if used ~= 0 and lasts > longest then longest = lasts end
   end
   return self.updated + longest
 end
 
-function Buckets.refuses() return true end
-
-Buckets.take_back = Buckets.give_back
-
-return Buckets
+return setmetatable(Buckets, {
+  __index = function(self, name)
+    return setmetatable(self, { __index = machine_of("slices") })[name]
+  end,
+})
