@@ -1,5 +1,6 @@
 """Finds the whole words, numbers, paths and addresses in what a person wrote."""
 
+import functools
 import re
 from collections.abc import Iterator
 
@@ -18,13 +19,13 @@ _SCHEME = re.compile(r"(?<![A-Za-z0-9+.-])https?://")
 _BETWEEN_WORDS = (
     rf"(?<!\d),|,(?!\d)|[;|]|(?<=[{_WIDE}])(?=[A-Za-z0-9])|(?<=[A-Za-z0-9])(?=[{_WIDE}])"
 )
-_WORD_DIVIDER = re.compile(_BETWEEN_WORDS)
-_ADDRESS_DIVIDER = re.compile(
+_AROUND_ADDRESSES = (
     rf"{_BETWEEN_WORDS}|[()\[\]]|(?<![\w:.-])[A-Za-z]{{1,20}}:(?=[\w.+-]{{1,64}}@)|['\u2019]s$"
 )
 _OPENERS = "([{'*#$\u20ac\u00a3\u00a5\u2018\u00bf\u00a1"
 _CLOSERS = "'*.,;:!?\u2019\u20ac"
 _PAIRS = {")": "(", "]": "[", "}": "{"}
+_compiled = functools.cache(re.compile)  # Those with wide scripts would slow down the import.
 
 Span = tuple[int, int]
 
@@ -56,7 +57,7 @@ def _tokens_in(text: str, start: int, end: int) -> Iterator[Span]:
         yield from _tokens_in(text, start, url.start()) if url else ()
         yield from _trimmed(text, url.start() if url else start, end)
         return
-    divider = _ADDRESS_DIVIDER if text.find("@", start, end) >= 0 else _WORD_DIVIDER
+    divider = _compiled(_AROUND_ADDRESSES if text.find("@", start, end) >= 0 else _BETWEEN_WORDS)
     for first, last in _pieces(divider, text, start, end):
         yield from _trimmed(text, first, last)
 

@@ -25,6 +25,7 @@ from agentguard.algorithms.calendars import UNITS, Calendar
 from agentguard.algorithms.ledger import Allowance, Ledger, entries_of
 from agentguard.algorithms.steps import ADMIT, APPLY, CHECK
 from agentguard.core.runtime import RUNTIME, Clock
+from agentguard.stores.postgres import transport as postgres
 from agentguard.stores.redis import script
 from tests.stores.conftest import store, url, use  # noqa: F401
 from tests.stores.test_scripts import AMOUNTS, allowance, world  # noqa: F401
@@ -34,7 +35,7 @@ from tests.stores.test_scripts import AMOUNTS, allowance, world  # noqa: F401
 
 @pytest.fixture
 def set_time(request, monkeypatch):
-    """Sets our clock and Redis's. The years are far ahead, so that Redis expires nothing."""
+    """Sets our clock and the server's. The years are far ahead, so that Redis expires nothing."""
     timed = script.source().replace('redis.call("TIME")', '{ redis.call("GET", "now"), "0" }')
     monkeypatch.setattr(script, "source", lambda: timed)
     now = [0.0]
@@ -42,12 +43,14 @@ def set_time(request, monkeypatch):
 
     def set_time(text, plus=0):
         now[0] = datetime.fromisoformat(text).timestamp() + plus
+        monkeypatch.setattr(postgres, "_CLOCK", f"{now[0]}::float8")
         if request.node.callspec.params["store"] == "redis":
             request.getfixturevalue("redis_server").client.set("now", int(now[0]))
 
     return set_time
 
 
+@pytest.mark.parametrize("store", ["memory", "sqlite", "redis", "postgres"], indirect=True)
 @pytest.mark.parametrize(
     ("period", "zone", "start", "end"),
     [
@@ -183,6 +186,7 @@ def test_a_mistake_is_named(mistake, complaint):
         mistake()
 
 
+@pytest.mark.parametrize("url", ["sqlite", "redis"], indirect=True)
 def test_spend_in_the_first_format_is_still_there(url, use, request):
     budget = Budget(max_cost=5, period="day", name="old")
     shared = use(url)
