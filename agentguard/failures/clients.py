@@ -1,6 +1,7 @@
 """The table of clients: what each one's errors say happened. None of them is imported."""
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -236,10 +237,7 @@ def read(error: BaseException) -> Reading | None:
     for base in bases if _REGISTERED else ():
         if base in _REGISTERED and (reading := _ask_user(_REGISTERED[base], error)):
             return reading
-    rows = [(base, _BY_PACKAGE.get(base.__module__.partition(".")[0])) for base in bases]
-    known = [(base.__name__, row) for base, row in rows if row is not None]
-    nearest = known[0][1]
-    is_local = nearest in _STANDARD_LIBRARY
+    nearest, is_local, by_its_class = _look_up(bases)
     with contextlib.suppress(Exception):  # An error that was made by hand may lack its parts.
         if nearest.read and (said := nearest.read(error)):
             return Reading(_failure(said), is_local)
@@ -248,11 +246,21 @@ def read(error: BaseException) -> Reading | None:
         return Reading(Failure.of_status(status))
     if failure := read_database_error(error):
         return Reading(failure)
+    return by_its_class
+
+
+@functools.lru_cache(maxsize=512)
+def _look_up(bases: tuple[type, ...]) -> tuple[Client, bool, Reading | None]:
+    """Return a class's client, whether that is the standard library, and what the class says."""
+    rows = [(base, _BY_PACKAGE.get(base.__module__.partition(".")[0])) for base in bases]
+    known = [(base.__name__, row) for base, row in rows if row is not None]
+    nearest = known[0][1]
+    is_local = nearest in _STANDARD_LIBRARY
     for name, row in known:
         for failure, names in row.classes.items():
             if name in names.split():
-                return Reading(failure, is_local, name in row.wrappers.split())
-    return None
+                return nearest, is_local, Reading(failure, is_local, name in row.wrappers.split())
+    return nearest, is_local, None
 
 
 def _ask_user(read: Callable[[Any], Any], error: BaseException) -> Reading | None:

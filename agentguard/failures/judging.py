@@ -18,7 +18,7 @@ from agentguard.errors import (
 from agentguard.failures import clients, replies
 from agentguard.failures.chains import causes, handler_of, lineage_of, package_of, wrapped_by
 from agentguard.failures.clients import Reading
-from agentguard.failures.requests import request_behind
+from agentguard.failures.requests import may_be_about_a_request, request_behind
 from agentguard.failures.verdict import VERDICTS, Effect, Failure, Outcome, Verdict, unwell
 from agentguard.failures.waits import wait_asked_by
 
@@ -72,6 +72,8 @@ def _judge_ours(error: AgentGuardError) -> Verdict:
 def _judge_theirs(error: Exception, now: float, asks_a_model: bool) -> Verdict:
     links = lineage_of(error)
     first, last, reading = _decisive(links)
+    if len(links) == 1 and not asks_a_model and not may_be_about_a_request(error):
+        return VERDICTS[reading.failure]._replace(retry_after=reading.wait)
     own = links[first : last + 1] + _transport_errors(links[last:], reading)
     waits = (wait_asked_by(link, now, is_throttled=False) for link in own)
     wait = next((wait for wait in (reading.wait, *waits) if wait is not None), None)

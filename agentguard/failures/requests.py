@@ -39,6 +39,13 @@ class Request(NamedTuple):
     was_sent_before: bool
 
 
+def may_be_about_a_request(error: BaseException) -> bool:
+    """False for a built-in error that holds nothing, and that no client has raised."""
+    if type(error).__module__ != "builtins" or vars(error):
+        return True
+    return not _packages_behind(error).isdisjoint(HTTP_PACKAGES | _MODEL_SDKS)
+
+
 def request_behind(links: Sequence[BaseException]) -> Request:
     """Describe the request that these errors, each made from the next, are about."""
     requests: list[Any] = []
@@ -72,6 +79,10 @@ def _client_frames(error: BaseException) -> Iterator[tuple[str, dict[str, Any]]]
     for frame, _ in traceback.walk_tb(error.__traceback__):
         if package_of(frame) in HTTP_PACKAGES:
             yield frame.f_code.co_name, dict(frame.f_locals)
+
+
+def _packages_behind(error: BaseException) -> set[str]:
+    return {package_of(frame) for frame, _ in traceback.walk_tb(error.__traceback__)}
 
 
 def _history_of(owner: Any) -> list[Any]:
@@ -117,8 +128,7 @@ def _asks_a_model(error: BaseException) -> bool:
     if str(attribute(error, "operation_name")).startswith(_MODEL_OPERATIONS):
         return True
     url = attribute(error, "request", "url") or attribute(error, "response", "url") or ""
-    packages = {package_of(frame) for frame, _ in traceback.walk_tb(error.__traceback__)}
-    packages.add(type(error).__module__.partition(".")[0])
+    packages = _packages_behind(error) | {type(error).__module__.partition(".")[0]}
     # Other services have a `/responses` too, so the path alone says nothing.
     is_sdk = bool(packages & (_MODEL_SDKS | {"google", "botocore"}))
     return is_sdk and _MODEL_ENDPOINT.search(str(url)) is not None
