@@ -6,7 +6,7 @@ import functools
 from decimal import Decimal
 from typing import Any
 
-from agentguard._support.frameworks import lineage
+from agentguard._support.frameworks import is_model_class
 
 _STAMP_MODULES = frozenset({"uuid", "time", "secrets", "datetime"})
 _STAMPS = frozenset(
@@ -34,7 +34,7 @@ def what_it_makes(factory: Any) -> Makes:
             return Makes.CONSTANT
         factory = factory.func
     if isinstance(factory, type):
-        is_constant = factory in _EMPTY or "pydantic.BaseModel" in lineage(factory)
+        is_constant = factory in _EMPTY or is_model_class(factory)
         return Makes.CONSTANT if is_constant else Makes.UNKNOWN
     name = getattr(factory, "__name__", "")
     module = getattr(getattr(factory, "__self__", None), "__module__", None)

@@ -16,7 +16,7 @@ from decimal import Decimal
 from typing import Any, Literal
 
 from agentguard._support.factories import Makes, what_it_makes
-from agentguard._support.frameworks import lineage
+from agentguard._support.frameworks import is_model_class, lineage
 from agentguard._support.values import SCALARS
 
 _TOLD_BY_REPR = frozenset(
@@ -116,7 +116,7 @@ class Speller:
             fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(cls)}
             extras = {n: item for n, item in _attributes(value).items() if n not in fields}
             return self._spell(list(fields.values())) + (self._spell(extras) if extras else "")
-        if "pydantic.BaseModel" in lineage(cls):
+        if is_model_class(cls):
             return self._spell([self._fields(value), value.model_extra, value.__pydantic_private__])
         if has_own_equality(cls) and _is_all_visible(cls) and (attributes := _attributes(value)):
             return self._spell(attributes)

@@ -72,6 +72,11 @@ def lineage(cls: type) -> frozenset[str]:
     return frozenset(f"{base.__module__.partition('.')[0]}.{base.__name__}" for base in cls.__mro__)
 
 
+def is_model_class(cls: Any) -> bool:
+    """Whether it is a pydantic model, without loading pydantic."""
+    return "pydantic.BaseModel" in lineage(cls)
+
+
 def _is_one_of(value: object, names: frozenset[str]) -> bool:
     cls: type = type(value)
     return not names.isdisjoint(known := lineage(cls)) and _MASKED_FAILURES.isdisjoint(known)

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, MappingView
 from typing import Any
 
 from agentguard._support.fingerprint import is_told_by_repr
-from agentguard._support.frameworks import lineage
+from agentguard._support.frameworks import is_model_class
 
 COLLECTIONS = (list, tuple, set, frozenset, deque)
 
@@ -18,14 +18,14 @@ def fields_of(value: Any) -> dict[str, Any] | None:
     """Return the fields of a dataclass, a pydantic model or a namespace. None for anything else."""
     if dataclasses.is_dataclass(type(value)):
         return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-    if _is_a_model(value):
+    if is_model_class(type(value)):
         return {**vars(value), **(value.model_extra or {})}
     return dict(vars(value)) if isinstance(value, types.SimpleNamespace) else None
 
 
 def with_fields(record: Any, changes: dict[str, Any]) -> Any:
     """Return a copy of an object with some attributes changed, even if it is frozen."""
-    if _is_a_model(record):
+    if is_model_class(type(record)):
         return record.model_copy(update=changes)
     if hasattr(record, "_replace"):
         return record._replace(**changes)
@@ -66,8 +66,3 @@ def texts_in(value: Any, *, with_reprs: bool = False) -> Iterator[str]:
                 waiting += fields.values()
             elif with_reprs and part is not None:
                 yield f"{part} {part!r} {getattr(part, '__dict__', '')}"
-
-
-def _is_a_model(value: object) -> bool:
-    cls: Any = type(value)
-    return "pydantic.BaseModel" in lineage(cls)

@@ -8,7 +8,7 @@ import re
 from decimal import Decimal
 from typing import Any, TypeAlias
 
-from agentguard._support.frameworks import lineage
+from agentguard._support.frameworks import is_model_class
 from agentguard.arguments.literals import UNREADABLE, read_literal
 from agentguard.arguments.problems import Fault, Path
 from agentguard.arguments.shapes import Shape, json_type
@@ -192,4 +192,4 @@ def _fields_of(instance: Any, shape: Shape) -> dict[str, Any]:
 
 @functools.lru_cache(maxsize=1024)
 def _has_fields(cls: Any) -> bool:
-    return dataclasses.is_dataclass(cls) or "pydantic.BaseModel" in lineage(cls)
+    return dataclasses.is_dataclass(cls) or is_model_class(cls)

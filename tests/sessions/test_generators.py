@@ -12,7 +12,6 @@ import pytest
 from agentguard import (
     Budget,
     BudgetExceededError,
-    ConcurrencyLimiter,
     ConfigurationError,
     current_session,
     guard,
@@ -161,21 +160,6 @@ def test_collecting_an_abandoned_generator_does_not_end_the_session_that_is_curr
         gc.collect()
         assert (paid(), type(attempt(paid))) == ("b", BudgetExceededError)
     assert (current_session(), paid()) == (None, None)
-
-
-def test_a_stream_that_is_collected_gives_back_its_slot():
-    limiter = ConcurrencyLimiter(1)
-
-    @guard(concurrency_limit=limiter)
-    def stream():
-        yield from range(3)
-
-    cycle = [stream()]
-    cycle.append(cycle)
-    next(cycle[0])
-    del cycle
-    gc.collect()
-    assert (list(stream()), limiter.running) == ([0, 1, 2], 0)
 
 
 COLLECTED_AT_ANY_POINT = """

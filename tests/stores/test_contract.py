@@ -188,6 +188,7 @@ def test_a_stream_that_is_dropped_gives_its_slot_back():
     del cycle
     gc.collect()
     assert list(stream()) == [0, 1, 2]
+    assert limiter.running == 0
 
 
 def test_duplicates_wait_for_the_first_call_and_get_its_result(single):
